@@ -25,7 +25,7 @@ from shardwise.runtime.whole import WholeModel
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.start import start
 from shardwise.spec.plan import Plan
-from shardwise.spec.profile import Precision
+from shardwise.spec.precision import Precision
 from shardwise.spec.sizes import format_bytes
 
 if TYPE_CHECKING:

@@ -18,7 +18,8 @@ from shardwise.launch.script import check_script
 from shardwise.spec.cluster import Cluster
 from shardwise.spec.files import write_atomically
 from shardwise.spec.plan import Plan
-from shardwise.spec.profile import Precision, Profile
+from shardwise.spec.precision import Precision
+from shardwise.spec.profile import Profile
 from shardwise.spec.scaling import Scaling
 from shardwise.spec.sizes import parse_bytes
 

@@ -8,12 +8,12 @@ from typing import Annotated, Any, TypeVar, cast, get_args
 import typer
 
 from shardwise.errors import InputError
-from shardwise.spec.profile import Precision
+from shardwise.spec.precision import PRECISION_CHOICES, Precision
 
 T = TypeVar("T")
 
 PrecisionOption = Annotated[
-    str | None, typer.Option("--precision", metavar="P", help="fp32, bf16 or fp16. Overrides the script's.")
+    str | None, typer.Option("--precision", metavar="P", help=f"{PRECISION_CHOICES}. Overrides the script's.")
 ]
 
 
@@ -31,7 +31,7 @@ def result_of(
 
 def read_precision(text: str | None) -> Precision | None:
     if text is not None and text.lower() not in get_args(Precision):
-        raise InputError(f"--precision {text} is unknown. Use fp32, bf16 or fp16.")
+        raise InputError(f"--precision {text} is unknown. Use {PRECISION_CHOICES}.")
     return cast(Precision | None, text and text.lower())
 
 

@@ -13,11 +13,12 @@ from shardwise.data.batch import count_rows
 from shardwise.errors import InputError
 from shardwise.model.crossings import Crossings
 from shardwise.model.optimizers import optimizer_refusals
+from shardwise.model.parameter_uses import compute_type_names, describe_parameters
 from shardwise.model.trace import Trace
 from shardwise.model.tracer import NeedsBackward, trace
 from shardwise.model.weighting import Weighting, find_weighting
 from shardwise.model.workload import Workload
-from shardwise.spec.structure import Call, Cut, Structure, Weight
+from shardwise.spec.structure import Call, Cut, Structure
 from shardwise.torch_private import BatchNorm, RunningNorm, has_gradient_hooks, has_step_hooks
 
 _SPLITS_ROWS = ("dp", "fsdp", "microbatches")
@@ -110,9 +111,9 @@ def _structure(workload: Workload, traced: Trace, weighting: Weighting) -> Struc
         )
         recomputable = repeatable and (_is_block(workload.units[call.unit]) or not has_blocks)
         checkpointed = call.checkpointed and repeatable
-        calls.append(
-            Call(call.unit, call.kind, recomputable, checkpointed, call.input_paths, call.output_paths)
-        )
+        lookup = getattr(workload.units[call.unit].forward, "__func__", None) is nn.Embedding.forward
+        paths = call.input_paths, call.output_paths
+        calls.append(Call(call.unit, call.kind, recomputable, checkpointed, *paths, lookup=lookup))
     # BatchNorm over features alone, or over a 1x1 image, has no statistics in a single row.
     normalised = (node.inputs[0].shape for node in traced.nodes if "batch_norm" in node.operator)
     needs_two = any(shape[0] == traced.rows and prod(shape[2:]) == 1 for shape in normalised)
@@ -121,11 +122,12 @@ def _structure(workload: Workload, traced: Trace, weighting: Weighting) -> Struc
     return Structure(
         calls=tuple(calls),
         cuts=tuple(_cuts(traced, crossings, counting, state, _shared_state(workload, traced, norms))),
-        weights=tuple(_weights(workload, traced, crossings)),
+        weights=tuple(describe_parameters(workload, traced, crossings)),
         dense_slots=frozenset(slot for value in written for _, slot in value.slots),
         changed_buffers=tuple(state),
         batch_norm=batch_norm,
         min_rows=2 if needs_two and batch_norm else weighting.min_rows,
+        weight_types=compute_type_names(workload),
     )
 
 
@@ -162,26 +164,6 @@ def _shared_state(workload: Workload, traced: Trace, norms: Iterable[str]) -> di
             why = f"{name} runs on both sides, and each run changes its buffers"
             closed |= dict.fromkeys(range(calls[0] + 1, calls[-1] + 1), why)
     return closed
-
-
-def _weights(workload: Workload, traced: Trace, crossings: Crossings) -> Iterator[Weight]:
-    weights = workload.weights
-    names = {weight: name for name, weight in weights.items()}
-    segments = crossings.weight_segments()
-    touchers: dict[str, set[int | None]] = defaultdict(set)
-    for node in traced.nodes:
-        for value in node.inputs:
-            if value.weight:
-                touchers[value.weight].add(node.call)
-    for index, call in enumerate(traced.calls):
-        for weight in workload.units[call.unit].parameters():
-            touchers[names[weight]].add(index)
-            segments[names[weight]].add(index)
-    for name, weight in weights.items():
-        only = next(iter(touchers[name])) if len(touchers[name]) == 1 else None
-        unit = None if only is None else traced.calls[only].unit
-        needed = tuple(sorted(segments[name]))
-        yield Weight(name, tuple(weight.shape), weight.dtype.itemsize, weight.requires_grad, needed, unit)
 
 
 def _state_refusals(workload: Workload, structure: Structure) -> dict[str, str]:

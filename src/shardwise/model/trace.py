@@ -72,3 +72,5 @@ class Trace:
     """Each buffer that was written, with the call that wrote it."""
     shape_readers: dict[str, set[str]] = field(default_factory=dict)
     """For each weight whose shape Python looked at, the modules that did."""
+    dtypes_read: set[str] = field(default_factory=set)
+    """The weights whose type Python looked at."""

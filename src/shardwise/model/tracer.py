@@ -158,6 +158,10 @@ class _Recorder(DispatchMode):
         if not self._muted and (name := self._weight_names.get(tensor)) is not None:
             self.trace.shape_readers.setdefault(name, set()).add(self._modules[-1])
 
+    def read_dtype(self, tensor: Tensor) -> None:
+        if not self._muted and (name := self._weight_names.get(tensor)) is not None:
+            self.trace.dtypes_read.add(name)
+
     def value(self, tensor: Tensor) -> Value:
         """The value that `tensor` holds now, which a write through another view may have changed."""
         value: Value | None = self._values.get(tensor)
@@ -218,6 +222,7 @@ class _HostReads(TorchFunctionMode):
 
     _READS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
     _SHAPE_READS = frozenset({Tensor.size, Tensor.numel, Tensor.__len__, Tensor.shape.__get__})  # type: ignore[attr-defined]
+    _TYPE_TAKERS = frozenset({Tensor.to, Tensor.type_as, Tensor.new_tensor, Tensor.new, Tensor.type})
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -228,6 +233,11 @@ class _HostReads(TorchFunctionMode):
             self._recorder.read_by_host([args[0]])
         elif func in self._SHAPE_READS:
             self._recorder.read_shape(args[0])
+        elif func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
+            self._recorder.read_dtype(args[0])
+        elif func in self._TYPE_TAKERS:
+            for tensor in tensors_in(args[1:] if func in (Tensor.to, Tensor.type_as) else args[:1]):
+                self._recorder.read_dtype(tensor)
         return func(*args, **(kwargs or {}))
 
 

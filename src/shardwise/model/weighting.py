@@ -14,6 +14,7 @@ from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.tree import map_tensors
 from shardwise.errors import InputError
 from shardwise.model.intercept import UnitCall, intercepted
+from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.randomness import seed_everything, steady_draws
 from shardwise.model.tail import Gradients, Tail, gradients_add_up, graph_below
 from shardwise.model.terms import Site, Terms
@@ -235,8 +236,8 @@ def _exact_and_rowwise(workload: Workload) -> Iterator[None]:
             if isinstance(module, BatchNorm):
                 module.training = False
         if _tolerance(workload.model) < 1e-3:  # Weights of mixed types run only under autocast.
-            undo.callback(setattr, workload, "precision", workload.precision)
-            workload.precision = "fp32"
+            undo.callback(setattr, workload, "policy", workload.policy)
+            workload.policy = PrecisionPolicy("fp32", ())
         undo.enter_context(exact_matmuls())
         yield
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import prod
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +14,15 @@ from torch.optim import Optimizer
 from shardwise.data.batch import count_rows, resize_rows, to_device
 from shardwise.data.random_state import random_state_kept
 from shardwise.errors import InputError
+from shardwise.model.modes import modes_kept
 from shardwise.model.optimizers import check_optimizer, optimized
 from shardwise.model.placeholders import Lending, placeholder, replace_weights, stand_ins_for_empty
+from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.units import find_units, unwrap
-from shardwise.spec.profile import Precision
+from shardwise.spec.precision import POLICIES, PRECISION_CHOICES, Precision
 
 Loss = Callable[[Any, Any], Any]
 Count = Callable[[Any], Any] | Literal["rows"] | None
-
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class _WholeLoss(nn.Module):
@@ -71,8 +71,8 @@ class Workload:
                 f"loss must be a function of (model, batch), not {type(loss).__name__}. For example: "
                 "lambda model, batch: criterion(model(batch[0]), batch[1])."
             )
-        if precision not in get_args(Precision):
-            raise InputError(f"precision={precision!r} is unknown. Use 'fp32', 'bf16' or 'fp16'.")
+        if not isinstance(precision, str) or precision not in POLICIES:
+            raise InputError(f"precision={precision!r} is unknown. Use {PRECISION_CHOICES}.")
         if not (count is None or count == "rows" or callable(count)):
             raise InputError(f"count={count!r} is unknown. Use 'rows', or a function of the batch.")
         model = unwrap(model)
@@ -87,6 +87,10 @@ class Workload:
     def weights(self) -> dict[str, nn.Parameter]:
         return dict(self.model.named_parameters())
 
+    @cached_property
+    def policy(self) -> PrecisionPolicy:
+        return PrecisionPolicy(self.precision, (self.model, *self.frozen))
+
     @property
     def is_fused(self) -> bool:
         return self._whole is not None
@@ -100,10 +104,7 @@ class Workload:
         return to_device(resize_rows(self.example, rows), self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        if self.precision == "fp32":
-            return nullcontext()
-        # The cache would keep a 16-bit copy of every weight that `fsdp` has just let go.
-        return torch.autocast(self.device.type, _HALF_TYPES[self.precision], cache_enabled=False)
+        return self.policy.autocast(self.device)
 
     def run(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         with self.autocast():
@@ -121,17 +122,14 @@ class Workload:
         """Sets what holds under every layout, and takes it back at the end."""
         trained = set(optimized(self.optimizer))
         with ExitStack() as undo:
-
-            def change(target: Any, name: str, value: Any) -> None:
-                undo.callback(setattr, target, name, getattr(target, name))
-                setattr(target, name, value)
-
             for module in (self.model, *self.frozen):
                 for weight in module.parameters():
                     if weight.requires_grad and weight not in trained:
-                        change(weight, "requires_grad", False)
-            for module in (layer for root in self.frozen for layer in root.modules()):
-                change(module, "training", False)
+                        undo.callback(weight.requires_grad_, True)
+                        weight.requires_grad_(False)
+            undo.enter_context(modes_kept(*self.frozen))
+            for module in self.frozen:
+                module.eval()
             yield
 
     @contextmanager
@@ -150,10 +148,7 @@ class Workload:
         return list({id(config): config for config in configs}.values())
 
     def master_type(self, weight: Tensor) -> torch.dtype:
-        is_half = weight.dtype in _HALF_TYPES.values()
-        return (
-            torch.float32 if is_half and weight.requires_grad and self.precision != "fp32" else weight.dtype
-        )
+        return self.policy.master_dtype(weight)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -163,13 +158,15 @@ class Workload:
             undo.enter_context(torch.enable_grad())
             undo.enter_context(self.training_setup())
             undo.enter_context(self.caches_off())
+            undo.enter_context(self.policy.mixed_types_explained())
+            undo.enter_context(self.policy.casts())
             undo.callback(setattr, self, "_away", self._away)
             self._away = dict(self._away)
             for root in (self.model, *self.frozen):
                 self._copy_buffers(root, undo)
             for weight in (weight for root in self.frozen for weight in root.parameters()):
                 undo.callback(setattr, weight, "data", weight.data)
-                weight.data = weight.data.to(self.device)
+                weight.data = weight.data.to(self.device, self.policy.compute_dtype(weight))
             self._send_weights_away(undo)
             yield
 
@@ -225,11 +222,12 @@ class Workload:
         for weight in self.model.parameters():
             undo.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
-            if weight.device != self.device or weight.dtype != self.master_type(weight):
+            dtype = self.policy.compute_dtype(weight)
+            if weight.device != self.device or weight.dtype != dtype:
                 self._away.setdefault(weight, weight.data)
                 undo.callback(setattr, weight, "data", weight.data)
                 undo.callback(setattr, weight, "grad", None)
-                weight.data = placeholder(weight.shape, self.master_type(weight), self.device)
+                weight.data = placeholder(weight.shape, dtype, self.device)
 
     def _fetch(self, weight: Tensor) -> Tensor:
         data = self._away[weight]

@@ -9,7 +9,8 @@ import numpy as np
 from shardwise.planning import constants
 from shardwise.planning.ranges import Array
 from shardwise.spec.cluster import Device
-from shardwise.spec.profile import Precision, Profile
+from shardwise.spec.precision import POLICIES, Precision
+from shardwise.spec.profile import Profile
 
 
 class Compute:
@@ -133,9 +134,10 @@ class Compute:
 
 def peak_flops(device: Device, precision: Precision) -> float | None:
     """None if the device lacks the precision. Weights that are 16-bit by themselves take any 16-bit rate."""
-    if precision == "fp32":
+    half = POLICIES[precision].half
+    if half is None:
         return device.bf16_flops or device.fp16_flops or device.fp32_flops
-    return device.bf16_flops if precision == "bf16" else device.fp16_flops
+    return device.bf16_flops if half == "bf16" else device.fp16_flops
 
 
 def host_seconds(device: Device) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from shardwise.planning.compute import peak_flops
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
+from shardwise.spec.precision import POLICIES
 from shardwise.spec.shares import split_rows
 from shardwise.spec.sizes import counted, format_seconds
 
@@ -17,8 +18,9 @@ def notes(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[st
     for name in dict.fromkeys(
         each.name for each in problem.fleet.kinds if not peak_flops(each, profile.precision)
     ):
-        other = "fp16" if profile.precision == "bf16" else "fp32"
-        yield f'{name} lacks {profile.precision}, so it is priced at its fp32 rate. Use precision="{other}".'
+        half = POLICIES[profile.precision].half
+        other = "fp16" if half == "bf16" else "fp32"
+        yield f'{name} lacks {half}, so it is priced at its fp32 rate. Use precision="{other}".'
     yield from _rows(problem, chosen)
     yield from profile.notes
     if layout.tp > 1:

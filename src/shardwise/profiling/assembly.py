@@ -23,9 +23,11 @@ class Costs:
 def assemble(workload: Workload, survey: Survey, splits: Splits, costs: Costs) -> Profile:
     rows = count_rows(workload.example)
     one_row_bytes = batch_bytes(resize_rows(workload.example, 1))
-    constants = {buffer for module in (workload.model, *workload.frozen) for buffer in module.buffers()}
-    constants |= {weight for module in workload.frozen for weight in module.parameters()}
-    constants -= set(workload.model.parameters())
+    buffers = {buffer for module in (workload.model, *workload.frozen) for buffer in module.buffers()}
+    frozen = {weight for module in workload.frozen for weight in module.parameters()}
+    frozen -= set(workload.model.parameters())
+    with workload.training_setup():
+        frozen_bytes = sum(each.numel() * workload.policy.compute_dtype(each).itemsize for each in frozen)
     return Profile(
         model=type(workload.model).__name__,
         structure=survey.structure,
@@ -34,7 +36,7 @@ def assemble(workload: Workload, survey: Survey, splits: Splits, costs: Costs) -
         precision=workload.precision,
         example_rows=rows,
         batch_bytes=line(1, one_row_bytes, rows, batch_bytes(workload.example)),
-        constant_bytes=sum(tensor.numel() * tensor.element_size() for tensor in constants),
+        constant_bytes=frozen_bytes + sum(buffer.numel() * buffer.element_size() for buffer in buffers),
         tensor_split=splits.summary,
         refusals=survey.refusals,
         notes=(*survey.notes, *filter(None, [costs.optimizer_note])),

@@ -50,7 +50,7 @@ def faked(workload: Workload) -> Iterator[Workload]:
 
 
 def _types(workload: Workload, roots: tuple[nn.Module, ...]) -> list[tuple[Tensor, torch.dtype]]:
-    return [(weight, workload.master_type(weight)) for root in roots for weight in root.parameters()]
+    return [(weight, workload.policy.compute_dtype(weight)) for root in roots for weight in root.parameters()]
 
 
 class _Frugal(DispatchMode):

@@ -22,7 +22,8 @@ from shardwise.profiling.fakes import faked
 from shardwise.profiling.piecewise import Piecewise
 from shardwise.profiling.segments import count_segments
 from shardwise.profiling.update import Update
-from shardwise.spec.profile import Precision, Profile, Segment
+from shardwise.spec.precision import Precision
+from shardwise.spec.profile import Profile, Segment
 from shardwise.spec.sizes import format_bytes
 
 _HOST = torch.device("cpu")

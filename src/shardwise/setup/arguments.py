@@ -14,7 +14,7 @@ from shardwise.errors import InputError
 from shardwise.model.empty import is_building
 from shardwise.model.workload import Count, Loss
 from shardwise.spec.plan import Plan
-from shardwise.spec.profile import Precision
+from shardwise.spec.precision import Precision
 from shardwise.spec.sizes import parse_bytes
 
 

@@ -18,7 +18,7 @@ from shardwise.transforms.call_order import CallOrder
 from shardwise.transforms.replay import Replay, StageCalls, StageEnd
 
 _ROWS = 2
-_TOLERANCE = {"fp32": 1e-3, "bf16": 3e-2, "fp16": 3e-2}
+_TOLERANCE = {None: 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 """A stage that lacks something gives NaN or raises. A small difference is only another kernel's rounding."""
 
 
@@ -45,7 +45,7 @@ def _fault(workload: Workload, structure: Structure, starts: list[int], plain: f
         loss = _loss(workload, structure, starts)
     except Exception as error:
         return f"a trial run with a cut there failed ({type(error).__name__}: {error!s:.200})"
-    if isclose(loss, plain, rel_tol=_TOLERANCE[workload.precision], abs_tol=1e-6):
+    if isclose(loss, plain, rel_tol=_TOLERANCE[workload.policy.rules.half], abs_tol=1e-6):
         return None
     return f"a trial run with a cut there gave the loss {loss:.6g}, not {plain:.6g}"
 

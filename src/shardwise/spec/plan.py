@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from shardwise.spec.layout import Layout
-from shardwise.spec.profile import Precision
+from shardwise.spec.precision import Precision
 from shardwise.spec.sizes import format_bytes, format_seconds
 
 

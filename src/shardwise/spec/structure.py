@@ -17,12 +17,17 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     item_bytes: int
+    """Of its master type, in which it is stored and updated, and its gradient is summed."""
     trainable: bool
     segments: tuple[int, ...]
     """The segments that need it. Empty if the probe never met it: then every stage holds it."""
     unit: str | None
-    """The unit whose one call touches it. None if glue or several calls do: `fsdp` then keeps it
-    whole from a step's start to its end."""
+    """The unit for each of whose calls, which are `segments`, `fsdp` gathers it. None if glue or several
+    units touch it: `fsdp` then keeps it whole from a step's start to its end."""
+    compute_item_bytes: int = 0
+    """Of the type that forward sees, if it is narrower than the master type."""
+    autocast_only: bool = False
+    """Forward uses only the 16-bit copy that autocast makes of it, so `fsdp` gathers that."""
 
     @property
     def items(self) -> int:
@@ -31,6 +36,14 @@ class Weight:
     @property
     def bytes(self) -> int:
         return self.items * self.item_bytes
+
+    @property
+    def compute_bytes(self) -> int:
+        return self.items * (self.compute_item_bytes or self.item_bytes)
+
+    @property
+    def gathered_bytes(self) -> int:
+        return 2 * self.items if self.autocast_only else self.compute_bytes
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,8 @@ class Call:
     input_paths: tuple[str, ...] = ()
     """Where each tensor lay among its arguments."""
     output_paths: tuple[str, ...] = ()
+    lookup: bool = False
+    """An embedding, whose backward does not read its parameters."""
 
 
 class Slot(NamedTuple):
@@ -85,3 +100,5 @@ class Structure:
     """Some layer normalises by statistics of the rows that it is given."""
     min_rows: int
     """The fewest rows that the model accepts in one call."""
+    weight_types: tuple[str, ...] = ()
+    """The parameters' compute types, such as "bf16", the commonest first."""

@@ -17,7 +17,7 @@ from shardwise.model.workload import Workload
 from shardwise.profiling.capacity import is_out_of_memory
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.spec.plan import Plan
-from shardwise.spec.profile import Precision
+from shardwise.spec.precision import Precision
 from shardwise.tools.gradient_errors import GradientError, Gradients, gradient_errors, tolerance_for
 from shardwise.tools.script_job import example_batch, workload_of
 from shardwise.torch_private import BatchNorm

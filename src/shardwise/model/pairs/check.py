@@ -10,7 +10,7 @@ from shardwise.model.pairs.noise import Noise, agree, tolerance_for
 from shardwise.model.pairs.regions import Region
 from shardwise.model.pairs.rehearsal import Rehearsal, Seen
 from shardwise.model.splits import Pair
-from shardwise.spec.profile import Precision
+from shardwise.spec.precision import Precision
 
 
 @dataclass(eq=False)

@@ -91,11 +91,13 @@ def _between(nodes: list[Node], up: str, down: str) -> set[Node]:
     """The two products, and the operators from one to the other."""
     interior: set[Node] = set()
     narrow: set[Value] = set()
+    of_down: set[Value] = set()  # Its casts, and their views.
     for node in nodes:
-        weights = {value.weight for value in node.inputs}
-        if weights & {up, down} or not narrow.isdisjoint(node.inputs):
+        reads_down = [value.weight == down or value in of_down for value in node.inputs]
+        if any(reads_down) or any(value.weight == up or value in narrow for value in node.inputs):
             interior.add(node)
-            narrow.update(() if down in weights else node.outputs)
+            narrow.update(() if any(reads_down) else node.outputs)
+            of_down.update(node.outputs if all(reads_down) else ())
     return interior
 
 

@@ -19,7 +19,7 @@ def find_splits(workload: Workload, trace: Trace, *, check_degree: int | None) -
     """With `check_degree=None` nothing is run, and the result is good for pricing but not for training."""
     if workload.is_fused:
         return Splits()
-    layers = Layers(workload.model, trace, autocast=workload.precision != "fp32")
+    layers = Layers(workload.model, trace, autocast=workload.policy.rules.autocast)
     regions = _choose(layers, trace)
     local, experts = _right_forms(workload, trace, layers, regions, check_degree)
     tally, obstacles = Tally(layers, trace), {}

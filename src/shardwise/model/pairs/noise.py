@@ -8,7 +8,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from shardwise.spec.profile import Precision
+from shardwise.spec.precision import POLICIES, Precision
 
 _POOL_ITEMS = 16381  # A prime, so that the noise repeats in step with no tensor's shape.
 
@@ -30,7 +30,7 @@ class Noise:
 def tolerance_for(tensors: list[Tensor], precision: Precision) -> float:
     """Both sides run the same operators on the same numbers, so only the order of sums may differ."""
     coarsest = max(torch.finfo(tensor.dtype).eps for tensor in tensors)
-    return max(2 * coarsest, {"fp32": 1e-4, "fp16": 2e-3, "bf16": 1.6e-2}[precision])
+    return max(2 * coarsest, {None: 1e-4, "fp16": 2e-3, "bf16": 1.6e-2}[POLICIES[precision].half])
 
 
 def agree(found: list[Tensor], expected: list[Tensor], tolerance: float) -> bool:

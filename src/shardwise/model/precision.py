@@ -1,0 +1,135 @@
+"""A precision applied to one model: the type of each parameter, and the casts that forward needs."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import InputError
+from shardwise.model.overrides import override
+from shardwise.spec.precision import POLICIES, Precision
+from shardwise.torch_private import RunningNorm
+
+HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_SOURCES = (torch.float32, *HALF_DTYPES.values())
+_SEVERAL_INPUTS = (nn.MultiheadAttention, nn.Bilinear, nn.RNNBase, nn.RNNCellBase)
+
+
+class PrecisionPolicy:
+    """A parameter has a compute type, which forward sees, and a master type, which the optimizer updates.
+
+    Buffers and the batch keep their types under every precision: rounding a rotary embedding's frequencies,
+    or a regression's targets, would change what is learned.
+    """
+
+    def __init__(self, precision: Precision, roots: Sequence[nn.Module]) -> None:
+        self.rules = POLICIES[precision]
+        self.half_dtype = HALF_DTYPES[self.rules.half] if self.rules.half else None
+        self._modules = [module for root in roots for module in root.modules()]
+        self._norms = [module for module in self._modules if _has_running_statistics(module)]
+
+    def compute_dtype(self, parameter: Tensor) -> torch.dtype:
+        if self.rules.autocast:
+            return self.master_dtype(parameter)
+        if self.half_dtype is None or not parameter.is_floating_point() or self._is_in_norm(parameter):
+            return parameter.dtype
+        return self.half_dtype
+
+    def master_dtype(self, parameter: Tensor) -> torch.dtype:
+        """A parameter that is not trained is stored in its compute type alone."""
+        dtype = parameter.dtype if self.rules.autocast else self.compute_dtype(parameter)
+        needs_master = self.rules.fp32_masters and parameter.requires_grad and dtype in HALF_DTYPES.values()
+        return torch.float32 if needs_master else dtype
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        if not self.rules.autocast:
+            return nullcontext()
+        # The cache would keep a 16-bit copy of every parameter that `fsdp` has just freed.
+        return torch.autocast(device.type, self.half_dtype, cache_enabled=False)
+
+    @contextmanager
+    def casts(self) -> Iterator[None]:
+        """Adds to the modules the casts that the precision needs, and torch does not make."""
+        with ExitStack() as undo:
+            for module in self._modules:
+                if self.rules.autocast and (names := _expert_matrices(module)):
+                    forward = partial(_run_experts, module, names, module.forward)
+                    vars(forward)["__wrapped__"] = module.forward
+                    override(undo, module, "forward", forward)
+                elif self.rules.casts_parameters and _is_layer(module):
+                    undo.enter_context(module.register_forward_pre_hook(_cast_inputs, with_kwargs=True))
+            yield
+
+    @contextmanager
+    def mixed_types_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not (self.rules.casts_parameters and "bfloat16" in str(error).lower()):
+                raise
+            raise InputError(
+                f"The parameters and activations are bf16 under this precision, and an operator refused "
+                f"them ({error}). Where they meet fp32 tensors, such as targets in the loss, cast them with "
+                '.float(). Or use precision="bf16", whose autocast does that for each operator.'
+            ) from error
+
+    def _is_in_norm(self, parameter: Tensor) -> bool:
+        """BatchNorm's kernels need its parameters in the type of its running statistics."""
+        return any(parameter is norm.weight or parameter is norm.bias for norm in self._norms)
+
+
+def _has_running_statistics(module: nn.Module) -> bool:
+    return isinstance(module, RunningNorm) and module.running_mean is not None
+
+
+def _is_layer(module: nn.Module) -> bool:
+    """Whether a module applies parameters of its own to its input."""
+    owns_parameters = next(module.parameters(recurse=False), None) is not None
+    is_leaf = next(module.children(), None) is None or isinstance(module, _SEVERAL_INPUTS)
+    return owns_parameters and is_leaf and not _has_running_statistics(module)
+
+
+def _cast_inputs(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An fp32 batch or buffer makes fp32 activations, which a 16-bit layer would refuse."""
+    dtype = next(layer.parameters()).dtype
+    if dtype not in HALF_DTYPES.values():
+        return None
+
+    def cast(value: Any) -> Any:
+        if type(value) is tuple:  # An LSTM's state.
+            return tuple(map(cast, value))
+        return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    if args and not isinstance(layer, _SEVERAL_INPUTS):  # Later arguments may be angles or routing weights.
+        return (cast(args[0]), *args[1:]), kwargs
+    return cast(args), {key: cast(value) for key, value in kwargs.items()}
+
+
+def _expert_matrices(module: nn.Module) -> list[str]:
+    """transformers' experts are 3-D parameters that go through `grouped_mm`, which autocast ignores."""
+    if not {"has_gate", "is_transposed"} <= vars(module).keys():
+        return []
+    parameters = module.named_parameters(recurse=False)
+    return [name for name, each in parameters if each.dim() == 3 and each.dtype in _AUTOCAST_SOURCES]
+
+
+def _run_experts(
+    module: nn.Module, names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Casts the matrices as autocast would. The experts' own code casts its input to their type."""
+    attributes = vars(module)
+    before = {name: attributes[name] for name in names if name in attributes}
+    for name in names:
+        matrices = getattr(module, name)
+        device = matrices.device.type
+        is_cast = torch.is_autocast_enabled(device)
+        attributes[name] = matrices.to(torch.get_autocast_dtype(device)) if is_cast else matrices
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in names:
+            del attributes[name]
+        attributes.update(before)
