@@ -1,11 +1,15 @@
 import os
+import sys
 
 import pytest
 
 # Set before torch is imported, here and in the fork server.
 os.environ["OMP_NUM_THREADS"] = "1"
+if "simgpu" in sys.modules:
+    os.environ["SHARDWISE_TEST_GPU"] = "1"
 if os.environ.get("SHARDWISE_TEST_GPU") != "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    collect_ignore = ["gpu"]
 
 
 @pytest.fixture(scope="session", autouse=True)
