@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import time
 
 import pytest
 import torch
@@ -84,6 +85,14 @@ def test_a_stream_is_current_inside_its_context():
     with torch.cuda.stream(side):
         assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def test_events_give_the_time_between_them():
+    start, stop = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    time.sleep(0.01)
+    torch.cuda.current_stream().record_event(stop).synchronize()
+    assert start.elapsed_time(stop) >= 10
 
 
 def test_counts_kernel_bytes_and_waits():

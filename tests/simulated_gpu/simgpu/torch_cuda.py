@@ -28,7 +28,17 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing=False, blocking=False, interprocess=False, external=False):
-        return super().__new__(cls, "cuda", enable_timing=enable_timing, blocking=blocking)
+        event = super().__new__(cls, "cuda", blocking=blocking)
+        event._timer = torch.Event("cuda", enable_timing=enable_timing)  # `elapsed_time` takes no subclass.
+        return event
+
+    def record(self, stream=None):
+        stream = torch.cuda.current_stream() if stream is None else stream
+        super().record(stream)
+        self._timer.record(stream)
+
+    def elapsed_time(self, end_event):
+        return self._timer.elapsed_time(end_event._timer)
 
 
 def install():
