@@ -3,7 +3,7 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu lint wheel bench
+.PHONY: demo test test-gpu gpu-report lint wheel bench
 
 demo: $(VENV)/installed
 	$(BIN)/shardwise run --devices 2 examples/demo.py $(if $(TEXT),--text "$(TEXT)")
@@ -11,10 +11,24 @@ demo: $(VENV)/installed
 test: lint
 	$(BIN)/pytest
 
-# The same tests, on CUDA and NCCL. Those that need more GPUs than there are get skipped.
+# What runs on CUDA and NCCL: the tests that need them, and the parity tests among the rest.
+GPU_TESTS := tests/gpu \
+	$(addprefix tests/runtime/test_parity.py::,test_core_models test_settings test_pairs_of_axes) \
+	$(addprefix tests/runtime/,test_precision.py test_inference.py test_randomness.py) \
+	tests/transforms/test_recast.py tests/checkpoint/test_resume.py
+
 test-gpu: $(VENV)/installed
-	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU. Use make test.')"
-	SHARDWISE_TEST_GPU=1 $(BIN)/pytest tests/test_trainer.py tests/runtime tests/transforms tests/checkpoint/test_resume.py
+	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
+		echo "Testing on real GPUs. A test that needs more than there are is skipped."; \
+		SHARDWISE_TEST_GPU=1 $(BIN)/python -m pytest $(GPU_TESTS) $(OPTIONS); \
+	else \
+		echo "torch sees no GPU. Testing on 4 simulated ones."; \
+		SIM_GPUS=4 tests/simulated_gpu/run $(BIN)/python -m pytest $(GPU_TESTS) $(OPTIONS); \
+	fi
+
+# It takes the machine's own Python and torch, and installs nothing.
+gpu-report:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu_report.py $(OPTIONS)
 
 wheel:
 	PYTHON=$(PYTHON) TORCH="$(TORCH)" .ci/check-install
