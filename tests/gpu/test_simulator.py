@@ -37,6 +37,14 @@ def test_catches_a_tensor_on_the_wrong_device(other):
     assert (ones + torch.tensor(1.0)).tolist() == [2.0] * 4
 
 
+def test_a_16_bit_product_is_rounded_once_and_takes_one_type():
+    torch.manual_seed(0)
+    left, right = torch.randn(8, 512).bfloat16(), torch.randn(512, 8).bfloat16()
+    assert torch.equal((left.cuda() @ right.cuda()).cpu(), (left.float() @ right.float()).bfloat16())
+    with pytest.raises(RuntimeError, match="same dtype"):
+        left.cuda() @ right.float().cuda()
+
+
 def test_memory_has_a_peak_and_a_cap():
     before = simgpu.used_bytes()
     simgpu.reset_peak()

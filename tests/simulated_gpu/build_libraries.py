@@ -29,7 +29,7 @@ def find_torch():
     spec = find_spec("torch")
     if spec is None:
         refuse(f"{sys.executable} has no torch. Install its CPU build.")
-    folder = Path(spec.origin).parent
+    folder = Path(spec.origin).resolve().parent  # Checkouts that link to one environment share a build.
     about = runpy.run_path(str(folder / "version.py"))
     if about.get("cuda") or about.get("hip"):
         refuse(

@@ -121,10 +121,31 @@ class Launch {
     at::AutoDispatchBelowADInplaceOrView no_autograd;
     c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     try {
+      auto half = half_type_of_product();
+      if (half) cast_stack_top(schema_.arguments().size(), at::kFloat);
       op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack_);
+      if (half) cast_stack_top(schema_.returns().size(), *half);
     } catch (const c10::Error& error) {
       raise_if_device_assert(name_, error.what_without_backtrace());
       throw;
+    }
+  }
+
+  // A 16-bit product is summed in fp32 and rounded once, as on tensor cores. Many CPUs are also far faster so.
+  std::optional<at::ScalarType> half_type_of_product() const {
+    static const auto& products = *new std::set<std::string>{
+        "aten::mm.", "aten::bmm.", "aten::addmm.", "aten::baddbmm.", "aten::convolution.", "aten::convolution_backward."};
+    if (!products.count(full_name_)) return std::nullopt;
+    at::ScalarType type = device_arguments_.at(0).second.scalar_type();
+    for (auto& [i, tensor] : device_arguments_) {
+      if (tensor.scalar_type() != type) return std::nullopt;  // The CPU's kernel refuses it, as CUDA's does.
+    }
+    return type == at::kBFloat16 || type == at::kHalf ? std::optional(type) : std::nullopt;
+  }
+
+  void cast_stack_top(size_t count, at::ScalarType type) {
+    for (size_t i = stack_->size() - count; i < stack_->size(); i++) {
+      map_tensors((*stack_)[i], [&](const at::Tensor& tensor, bool) { return tensor.to(type); });
     }
   }
 
