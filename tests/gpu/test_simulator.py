@@ -214,3 +214,13 @@ def test_lstm_matches_the_cpu():
     lstm, inputs = nn.LSTM(3, 4), [torch.randn(5, 2, 3)]
     found, expected = (_gradients(lambda x: lstm.to(x.device)(x)[0], inputs, on) for on in ("cuda", "cpu"))
     torch.testing.assert_close(found, expected)
+
+
+def test_compiled_code_matches_the_cpu():
+    def block(x, weight):
+        return nn.functional.silu(nn.functional.linear(x, weight)).softmax(-1)
+
+    torch.manual_seed(0)
+    inputs = [torch.randn(5, 3), torch.randn(4, 3)]
+    found = _gradients(torch.compile(block, fullgraph=True), inputs, "cuda")
+    torch.testing.assert_close(found, _gradients(block, inputs, "cpu"))

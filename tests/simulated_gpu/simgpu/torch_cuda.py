@@ -46,6 +46,7 @@ def install():
     _install_streams()
     _install_memory()
     _install_data_parallel()
+    torch._TorchCompileInductorWrapper.__call__ = _compile_without_triton
 
 
 def _install_devices():
@@ -55,7 +56,8 @@ def _install_devices():
     torch._C._cuda_setDevice = _set_device
     torch._C._cuda_getArchFlags = lambda: None
     torch.cuda._device_count_nvml = lambda: -1
-    torch.cuda._exchange_device = torch.cuda._maybe_exchange_device = _exchange_device
+    torch.cuda._exchange_device = _exchange_device
+    torch.cuda._maybe_exchange_device = lambda index: _exchange_device(index)  # Dynamo wants two functions.
     torch.cuda._get_device_properties = _properties
 
 
@@ -162,3 +164,8 @@ def _install_data_parallel():
         return torch.cat([tensor.to("cpu" if index == -1 else f"cuda:{index}") for tensor in tensors], dim)
 
     torch._C._broadcast_coalesced, torch._C._scatter, torch._C._gather = broadcast, scatter, gather
+
+
+def _compile_without_triton(inductor, graph, inputs, config_patches=None):
+    """`torch.compile`'s default backend captures and partitions as usual, and then generates no kernels."""
+    return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
