@@ -133,7 +133,4 @@ def _warm(group: Group, device: torch.device) -> None:
     """NCCL connects on first use and blocks until every member does, which could deadlock a schedule."""
     token = torch.zeros(1, device=device)
     group.all_reduce(token).wait()
-    if group.size == 2:
-        for sender in range(2):
-            (group.send if sender == group.index else group.receive)(token, 1 - group.index).wait()
     torch.cuda.synchronize(device)

@@ -47,12 +47,13 @@ class Assembly:
         if self.is_whole_on(name, ranks):
             return whole if is_wanted else None
         is_lacking = is_wanted and whole is None
+        to_idle = len(ranks) > len(team.working_ranks)
         for offer in (offer for offer in self._offers[name] if offer.primary):
             if mine is not None and offer.rank == team.world.rank:
                 part = mine.tensor.detach().to(team.device).contiguous()
             else:
                 part = torch.empty(offer.piece.shape, dtype=offer.dtype, device=team.device)
-            team.everyone.broadcast(part, offer.rank).wait()
+            team.broadcast(part, offer.rank, to_idle=to_idle)
             if is_lacking and offer.piece.is_whole:
                 whole = part
             elif is_lacking:

@@ -32,7 +32,6 @@ class Buffers:
     def __init__(self, workload: Workload, structure: Structure, team: Team) -> None:
         self._workload = workload
         self._team = team
-        self._replicas = team.along("dp", "fsdp")
         self._homes = _homes([workload.model])
         self._stored = {
             name: home
@@ -76,10 +75,11 @@ class Buffers:
     def average_statistics(self, rows_by_replica: Sequence[int]) -> None:
         """Gives all replicas the mean of their running statistics, weighted by rows."""
         tensors = [home.tensor for home in self._statistics if home.module.training]
-        if tensors and self._replicas.size > 1:
+        if tensors and self._team.layout.replicas > 1:
             flat = torch.cat([tensor.flatten() for tensor in tensors]).double()
             flat *= rows_by_replica[self._team.replica] / sum(rows_by_replica)
-            self._replicas.all_reduce(flat).wait()
+            for group in (self._team.fsdp, self._team.dp):
+                group.all_reduce(flat).wait()
             for tensor, mean in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
                 tensor.copy_((mean if tensor.is_floating_point() else mean.round()).view_as(tensor))
 

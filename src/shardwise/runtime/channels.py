@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.comm.groups import Work
+from shardwise.comm.groups import Group, Work
 from shardwise.model.outline import TensorSpec
 from shardwise.runtime.team import Team
+from shardwise.spec.communicators import sending_communicator
 
 Message = tuple[Any, list[Any]]
 """Something small, and a list of tensors and Nones."""
@@ -23,14 +24,20 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Channel:
-    """One direction between two ranks, on a communicator of its own, so that nothing else can block it."""
+    """One direction between two ranks. Tensors go over `data`, or with their description on the CPU."""
 
-    def __init__(self, team: Team, sender: int, receiver: int) -> None:
+    def __init__(self, team: Team, sender: int, receiver: int, data: Group | None) -> None:
         pairs = [sorted((line[sender], line[receiver])) for line in team.mesh.groups("pp")]
         self._device = team.device
         self._control = team.groups.among(pairs, control=True)
-        self._data = self._control if team.device.type == "cpu" else team.groups.among(pairs)
         self._peer = 1 - self._control.index
+        self._data, self._data_peer = self._control, self._peer
+        if data is not None and self._control.size > 1:
+            self._data, self._data_peer = data, data.ranks.index(self._control.ranks[self._peer])
+            # NCCL connects two ranks on first use, and blocks until both are there.
+            token = torch.zeros(1, device=team.device)
+            (data.send if team.place.pp == sender else data.receive)(token, self._data_peer).wait()
+            torch.cuda.synchronize(team.device)
         self._expected = 0
         self._next: Future[Message] | None = None
 
@@ -45,7 +52,7 @@ class Channel:
                 dense = tensor.detach().resolve_conj()
                 if dense.stride() != spec.strides or dense.device != self._device:
                     dense = spec.empty(self._device).copy_(dense)
-                works.append(self._data.send(_bytes_of(dense), self._peer))
+                works.append(self._data.send(_bytes_of(dense), self._data_peer))
         return Work(*(work.wait for work in works))
 
     def expect(self, messages: int) -> None:
@@ -76,7 +83,8 @@ class Channel:
         framed += self._read_bytes(_LENGTH.size + _LENGTH.unpack_from(framed)[0] - _HEAD_BYTES)
         note, specs = pickle.loads(framed[_LENGTH.size :])
         tensors = [spec and spec.empty(self._device) for spec in specs]
-        for work in [self._data.receive(_bytes_of(each), self._peer) for each in tensors if each is not None]:
+        present = (each for each in tensors if each is not None)
+        for work in [self._data.receive(_bytes_of(each), self._data_peer) for each in present]:
             work.wait()
         return note, [
             spec and tensor.to(spec.device(self._device)).requires_grad_(spec.requires_grad)
@@ -93,10 +101,16 @@ class Channels:
     """The channels of this rank's position. Every rank builds them, idle ones too."""
 
     def __init__(self, team: Team) -> None:
-        self._pp = team.layout.pp
-        edges = range(min(self._pp, len(team.plan.stages) - 1))
-        self._forward = [Channel(team, edge, (edge + 1) % self._pp) for edge in edges]
-        self._backward = [Channel(team, (edge + 1) % self._pp, edge) for edge in edges]
+        self._pp, stages = team.layout.pp, len(team.plan.stages)
+        groups = team.open_pipeline_groups() if team.device.type == "cuda" else None
+
+        def channel(sender: int, receiver: int) -> Channel:
+            data = groups[sending_communicator(self._pp, stages, sender)] if groups else None
+            return Channel(team, sender, receiver, data)
+
+        edges = range(min(self._pp, stages - 1))
+        self._forward = [channel(edge, (edge + 1) % self._pp) for edge in edges]
+        self._backward = [channel((edge + 1) % self._pp, edge) for edge in edges]
 
     def after(self, stage: int, *, backward: bool) -> Channel:
         """The channel between `stage` and the one after it."""

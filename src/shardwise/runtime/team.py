@@ -2,14 +2,21 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
+from torch import Tensor
+
 from shardwise.comm.groups import Group, Groups
 from shardwise.comm.world import World
+from shardwise.spec.communicators import pipeline_communicators
 from shardwise.spec.mesh import Mesh, Place
 from shardwise.spec.plan import Plan
 
 
 class Team:
-    """Making a group takes every rank, so all ranks ask for the same groups in the same order."""
+    """Making a group takes every rank, so all ranks ask for the same groups in the same order.
+
+    On GPUs each group takes memory, which the planner charges by `spec.communicators`. So there is none of
+    all the ranks: what concerns them all goes along one axis after another.
+    """
 
     def __init__(self, world: World, plan: Plan, timeout_seconds: float) -> None:
         self.world = world
@@ -24,22 +31,39 @@ class Team:
         self.stages = range(0) if self.is_idle else range(self.place.pp, len(plan.stages), self.layout.pp)
         self.groups = Groups(world, timeout_seconds)
         self._shared: dict[tuple[tuple[int, ...], ...], Group] = {}
-        self.dp, self.fsdp, self.tp = (self.along(axis) for axis in ("dp", "fsdp", "tp"))
+        self.pp, self.dp, self.fsdp, self.tp = (self._among(self.mesh.groups(x)) for x in Place._fields)
         self.all_ranks = range(world.size)
         self.working_ranks = range(self.layout.devices)
-        self.everyone = self._among([self.all_ranks])
+        self._idle_and_main = self.groups.among([[0, *self.all_ranks[self.layout.devices :]]], control=True)
 
     def replica_at(self, place: Place) -> int:
         return place.dp * self.layout.fsdp + place.fsdp
 
-    def along(self, *axes: str) -> Group:
-        return self._among(self.mesh.groups(*axes))
-
     def across(self, positions: Collection[int]) -> Group:
-        """The ranks at these positions of this rank's pipeline."""
-        return self._among(
-            [line[position] for position in sorted(positions)] for line in self.mesh.groups("pp")
-        )
+        """The ranks at these positions of this rank's pipeline. Not for use while a schedule runs."""
+        return self._among(self._at(positions))
+
+    def open_pipeline_groups(self) -> list[Group]:
+        """Those of `pipeline_communicators`."""
+        others = pipeline_communicators(self.layout.pp, len(self.plan.stages))[1:]
+        return [self.pp, *(self.groups.among(self._at(positions)) for positions in others)]
+
+    def broadcast(self, tensor: Tensor, source: int, *, to_idle: bool) -> None:
+        """From a working rank to all the others. The idle ones get it through the host."""
+        origin = self.mesh.place(source)
+        assert origin is not None
+        if not self.is_idle:
+            for axis, group in enumerate((self.pp, self.dp, self.fsdp, self.tp)):
+                if self.place[axis + 1 :] == origin[axis + 1 :]:  # One member has it by now.
+                    group.broadcast(tensor, origin[axis]).wait()
+        if to_idle and self._idle_and_main.size > 1:
+            on_host = tensor.cpu()
+            self._idle_and_main.broadcast(on_host, 0).wait()
+            if self.is_idle:
+                tensor.copy_(on_host)
+
+    def _at(self, positions: Collection[int]) -> list[list[int]]:
+        return [[line[position] for position in sorted(positions)] for line in self.mesh.groups("pp")]
 
     def _among(self, sets: Iterable[Sequence[int]]) -> Group:
         partition = tuple(tuple(ranks) for ranks in sets)
