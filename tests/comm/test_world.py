@@ -1,6 +1,8 @@
+import operator
 import os
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -15,9 +17,9 @@ from shardwise.errors import LayoutError, RankError
 
 def values_of_all_sizes():
     rank = world().rank
-    pending = world().start_exchange("first", rank)
+    first = world().exchange("first", rank)
     long_values = world().exchange("second", "x" * SLOT_BYTES * rank)
-    return pending.result(), [len(each) for each in long_values], world().from_main("third", lambda: rank + 7)
+    return first, [len(each) for each in long_values], world().from_main("third", lambda: rank + 7)
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -117,3 +119,42 @@ def test_an_existing_process_group_is_adopted_and_a_late_rank_is_named(ranks, tm
     results = ranks(2, use_a_group_of_the_scripts_own, tmp_path / "store")
     ranks.discard(2)
     assert results == [(False, 3), (True, 3)]
+
+
+def reduce_and_count_messages():
+    exchange, rank, sent = world()._exchange, world().rank, []
+    send = exchange._send
+    exchange._send = lambda payload, to: (sent.append(len(payload)), send(payload, to))
+    try:
+        metrics = {f"metric {number}": 0.1 * 10**rank for number in range(1000)}
+        total = world().reduce("sum", metrics, lambda a, b: {key: a[key] + b[key] for key in a})
+    finally:
+        del exchange._send
+    assert min(sent) > SLOT_BYTES
+    return total["metric 999"].hex(), world().reduce("join", str(rank), operator.add), len(sent)
+
+
+def test_a_reduction_of_any_size_takes_few_messages_and_gives_all_the_same_bits(ranks):
+    sums, orders, messages = zip(*ranks(5, reduce_and_count_messages), strict=True)
+    ranks.discard(5)
+    assert len(set(sums)) == 1
+    assert float.fromhex(sums[0]) == pytest.approx(1111.1)
+    assert set(orders) == {"01234"}
+    assert sum(messages) == 12  # All to all would be 20.
+
+
+def meet_without_rank_1():
+    shardwise.barrier()
+    if world().rank == 1:
+        with pytest.raises(RuntimeError):  # gloo closes every connection when a wait times out.
+            world().control.recv([torch.zeros(1)], 0, 99).wait(timedelta(seconds=0.1))
+        return None
+    with pytest.raises(RankError) as caught, world().watching("step", 100):
+        shardwise.barrier()
+    return str(caught.value.__cause__.__cause__ or caught.value.__cause__)
+
+
+def test_a_closed_connection_stops_also_the_ranks_that_do_not_use_it(ranks):
+    causes = ranks(4, meet_without_rank_1)
+    ranks.discard(4)
+    assert "Rank 0 lost contact with another rank" in causes[2]

@@ -1,51 +1,81 @@
-"""All-gathering small Python values over gloo."""
+"""Combining small Python values over gloo, in the rounds of `spec.rounds`."""
 
 import pickle
 import struct
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from shardwise.comm import unpickling
+from shardwise.spec.rounds import rounds_of
 
-SLOT_BYTES = 1024
-"""What each rank sends in the first round. A longer value takes a second."""
+T = TypeVar("T")
+
+SLOT_BYTES = 4096
+"""The size of a round's message. What does not fit follows in a second, to the same rank."""
 
 _LENGTH = struct.Struct("<Q")
-_INLINE_BYTES = SLOT_BYTES - _LENGTH.size
+_GAVE_UP = b""
+"""Sent in place of a pickle."""
 
 
 class Exchange:
-    """One all-gather of a picklable value, started on construction."""
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self._rank = group, group.rank()
+        self._rounds = rounds_of(self._rank, group.size())
+        self._sends: list[dist.Work] = []
+        """gloo moves a message only while its work is kept."""
 
-    def __init__(self, group: dist.ProcessGroup, value: object, timeout_seconds: float) -> None:
-        self._group = group
-        self._timeout = timedelta(seconds=timeout_seconds)
-        self._payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        slot = (_LENGTH.pack(len(self._payload)) + self._payload[:_INLINE_BYTES]).ljust(SLOT_BYTES, b"\0")
-        self._received = bytearray(SLOT_BYTES * group.size())
-        options = dist.AllToAllOptions()
-        options.timeout = self._timeout
-        # gloo's all-to-all is one round for any number of ranks; its all-gather goes round a ring.
-        self._work = group.alltoall_base(
-            _as_tensor(self._received), _as_tensor(bytearray(slot * group.size())), [], [], options
-        )
+    def reduce(self, value: T, combine: Callable[[T, T], T], timeout_seconds: float) -> T:
+        """Every rank's value, combined in rank order.
 
-    def finish(self) -> list[Any]:
-        self._work.wait()
-        return [unpickling.loads(self._payload_of(rank)) for rank in range(self._group.size())]
+        All ranks make the same calls of `combine` on the way to the result, and so get the same bits.
+        """
+        timeout = timedelta(seconds=timeout_seconds)
+        unserved = deque(rank for each in self._rounds for rank in each.targets)
+        for source, targets in self._rounds:
+            payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            try:
+                for _ in targets:
+                    self._send(payload, unserved.popleft())
+                payload = self._receive(source, timeout)
+                while self._sends:
+                    self._sends.pop().wait(timeout)
+            except RuntimeError:
+                self._give_up(unserved)
+                raise
+            theirs = unpickling.loads(payload)
+            value = combine(theirs, value) if source < self._rank else combine(value, theirs)
+        return value
 
-    def _payload_of(self, rank: int) -> bytearray:
-        start = rank * SLOT_BYTES + _LENGTH.size
-        (length,) = _LENGTH.unpack_from(self._received, rank * SLOT_BYTES)
-        if length <= _INLINE_BYTES:
-            return self._received[start : start + length]
-        payload = bytearray(self._payload if rank == self._group.rank() else length)
-        options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = rank, self._timeout
-        self._group.broadcast([_as_tensor(payload)], options).wait()
+    def _give_up(self, waiting: Iterable[int]) -> None:
+        """Only a few ranks see a lost one's connection close. The others would sit out the timeout."""
+        for rank in waiting:
+            with suppress(RuntimeError):
+                self._send(_GAVE_UP, rank)
+
+    def _send(self, payload: bytes, rank: int) -> None:
+        framed = _as_tensor(bytearray(_LENGTH.pack(len(payload)) + payload).ljust(SLOT_BYTES, b"\0"))
+        parts = [framed] if len(framed) == SLOT_BYTES else [framed[:SLOT_BYTES], framed[SLOT_BYTES:]]
+        self._sends += [self._group.send([part], rank, 0) for part in parts]
+
+    def _receive(self, source: int, timeout: timedelta) -> bytes:
+        def read(count: int) -> bytearray:
+            buffer = bytearray(count)
+            self._group.recv([_as_tensor(buffer)], source, 0).wait(timeout)
+            return buffer
+
+        framed = read(SLOT_BYTES)
+        stop = _LENGTH.size + _LENGTH.unpack_from(framed)[0]
+        if stop > SLOT_BYTES:
+            framed += read(stop - SLOT_BYTES)
+        if (payload := bytes(framed[_LENGTH.size : stop])) == _GAVE_UP:
+            raise dist.DistNetworkError(f"Rank {source} lost contact with another rank.")
         return payload
 
 

@@ -27,7 +27,7 @@ def device() -> torch.device:
 
 def barrier() -> None:
     """Waits until every rank has called it."""
-    world().exchange("barrier", None)
+    world().barrier("barrier")
 
 
 @contextmanager

@@ -1,17 +1,19 @@
 """All the ranks of a job, and the small exchanges that keep them in step."""
 
 import atexit
+import operator
+import pickle
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from shardwise.comm import join
+from shardwise.comm import join, unpickling
 from shardwise.comm.blame import SAME_CALLS, name_ranks
 from shardwise.comm.errors import PackedError, is_lost_contact
 from shardwise.comm.exchange import Exchange
@@ -28,17 +30,9 @@ JOIN_SECONDS = 1800.0
 FOREVER_SECONDS = 365 * 24 * 3600.0
 
 
-class Pending(Generic[T]):
-    """An exchange under way. All ranks must ask for the results of their exchanges in the same order."""
-
-    def __init__(self, finish: Callable[[], list[T]]) -> None:
-        self._finish = finish
-        self._values: list[T] | None = None
-
-    def result(self) -> list[T]:
-        if self._values is None:
-            self._values = self._finish()
-        return self._values
+class _Failure(NamedTuple):
+    rank: int
+    error: PackedError
 
 
 class World:
@@ -53,6 +47,7 @@ class World:
         self.size = control.size() if control else 1
         self.trainers_built = 0
         self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
+        self._exchange = Exchange(control) if control else None
         self._watch = Watch(control, device) if control else None
         names = self.exchange("join", (socket.gethostname(), host))
         distinct = list(dict.fromkeys(names))
@@ -96,43 +91,77 @@ class World:
                 raise
             raise self._watch.explain(*self._watch.call or (label, self.timeout_seconds)) from error
 
+    def reduce(self, label: str, value: T, combine: Callable[[T, T], T]) -> T:
+        """Every rank's `value`, combined in rank order. All get the same bits, in log2(size) rounds.
+
+        `label` names the call, and must be the same on all. `combine` must not raise.
+        """
+        if self._exchange is None:
+            return value
+
+        def if_in_step(low: tuple[T, str] | None, high: tuple[T, str] | None) -> tuple[T, str] | None:
+            return (combine(low[0], high[0]), low[1]) if low and high and low[1] == high[1] else None
+
+        with self._explaining(label):
+            if result := self._exchange.reduce((value, label), if_in_step, self.timeout_seconds):
+                return result[0]
+            raise _out_of_step(self._exchange.reduce([label], operator.add, self.timeout_seconds))
+
     def exchange(self, label: str, value: T) -> list[T]:
-        """Every rank's `value`, by rank. `label` names the call, and must be the same on all."""
-        return self.start_exchange(label, value).result()
+        """Every rank's `value`, by rank. Its cost grows with the ranks, so a step uses `reduce`."""
+        if self._exchange is None:
+            return [value]
+        pickles = self.reduce(label, [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], operator.add)
+        return [unpickling.loads(each) for each in pickles]
 
-    def start_exchange(self, label: str, value: T) -> Pending[T]:
-        if self.control is None:
-            return Pending(lambda: [value])
-        exchange = Exchange(self.control, (label, value), self.timeout_seconds)
-
-        def finish() -> list[T]:
-            with self._explaining(label):
-                return _values_in_step(exchange.finish())
-
-        return Pending(finish)
+    def barrier(self, label: str) -> None:
+        self.reduce(label, None, lambda *_: None)
 
     def together(self, label: str, fn: Callable[[], T]) -> list[T]:
         """Runs `fn` on each rank. Returns all results, or raises the lowest failing rank's error on all."""
         return self._share(label, *_attempt(fn))
 
+    def reduce_together(self, label: str, fn: Callable[[], T], combine: Callable[[T, T], T]) -> T:
+        """As `together`, with the results combined as by `reduce`."""
+        result: T = self._reduce_outcomes(label, *_attempt(fn), combine)
+        return result
+
     def from_main(self, label: str, fn: Callable[[], T]) -> T:
         """Runs `fn` on rank 0, for as long as it takes, and gives its result or its error to all."""
-        self.exchange(label, None)  # Ranks that are out of step find out before `fn` has any effect.
+        self.barrier(label)  # Ranks that are out of step find out before `fn` has any effect.
         value, error = _attempt(fn) if self.rank == 0 else (None, None)
         with self.deadline(FOREVER_SECONDS):
             result: T = self._share(label, value, error)[0]
         return result
 
     def _share(self, label: str, value: Any, error: Exception | None) -> list[Any]:
-        if error is not None and (self.control is None):
+        if self._exchange is None and error is None:
+            return [value]
+        mine = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)]
+        return [unpickling.loads(each) for each in self._reduce_outcomes(label, mine, error, operator.add)]
+
+    def _reduce_outcomes(
+        self, label: str, value: Any, error: Exception | None, combine: Callable[[Any, Any], Any]
+    ) -> Any:
+        if error is not None and self._exchange is None:
             raise error
-        outcomes = self.exchange(label, (value, None if error is None else PackedError.of(error, self.rank)))
-        for rank, (_, packed) in enumerate(outcomes):
-            if rank == self.rank and error is not None:
+
+        def first_failure_or_both(low: Any, high: Any) -> Any:
+            failures = [each for each in (low, high) if isinstance(each, _Failure)]
+            return failures[0] if failures else combine(low, high)
+
+        mine = value if error is None else _Failure(self.rank, PackedError.of(error, self.rank))
+        try:
+            outcome = self.reduce(label, mine, first_failure_or_both)
+        except RankError:
+            if error is None:
+                raise
+            outcome = mine  # This rank's error is what put it out of step.
+        if isinstance(outcome, _Failure):
+            if outcome.rank == self.rank and error is not None:
                 raise error
-            if packed is not None:
-                packed.throw()
-        return [value for value, _ in outcomes]
+            outcome.error.throw()
+        return outcome
 
 
 def _attempt(fn: Callable[[], T]) -> tuple[T | None, Exception | None]:
@@ -142,14 +171,12 @@ def _attempt(fn: Callable[[], T]) -> tuple[T | None, Exception | None]:
         return None, error
 
 
-def _values_in_step(entries: list[tuple[str, T]]) -> list[T]:
+def _out_of_step(labels: list[str]) -> RankError:
     callers: dict[str, list[int]] = {}
-    for rank, (label, _) in enumerate(entries):
+    for rank, label in enumerate(labels):
         callers.setdefault(label, []).append(rank)
-    if len(callers) > 1:
-        calls = ", but ".join(f"{name_ranks(ranks)} called {label}" for label, ranks in callers.items())
-        raise RankError(f"The ranks are out of step: {calls}. {SAME_CALLS}")
-    return [value for _, value in entries]
+    calls = ", but ".join(f"{name_ranks(ranks)} called {label}" for label, ranks in callers.items())
+    return RankError(f"The ranks are out of step: {calls}. {SAME_CALLS}")
 
 
 _joined: World | None = None

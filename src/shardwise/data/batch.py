@@ -13,6 +13,7 @@ from shardwise.data.tree import children, leaves, map_tensors, rebuild, tensors_
 from shardwise.errors import InputError
 
 _FINGERPRINT_ITEMS = 1 << 14
+_PRIME = 2**31 - 1
 
 
 def count_rows(batch: Any) -> int:
@@ -63,15 +64,17 @@ def batch_bytes(batch: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch))
 
 
-def fingerprint(batch: Any) -> int:
-    """A checksum of the shapes and, for speed, of an even sample of each large tensor."""
+def fingerprint(batch: Any, *, host_only: bool = False) -> int:
+    """A checksum of the shapes and, for speed, of an even sample of each large tensor.
+
+    With `host_only` it waits for no device, and leaves the values that lie there to `device_fingerprint`.
+    """
     checksum = 0
     for leaf in leaves(batch):
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-            items = leaf.detach().reshape(-1)
-            sample = items[:: items.numel() // _FINGERPRINT_ITEMS | 1].cpu()
-            sample = sample.clone(memory_format=torch.contiguous_format)
-            content = str(leaf.shape).encode() + sample.view(torch.uint8).numpy().tobytes()
+            content = str(leaf.shape).encode()
+            if leaf.is_cpu or not host_only:
+                content += _sampled_bytes(leaf).cpu().numpy().tobytes()
         elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
             content = leaf.tobytes()
         elif isinstance(leaf, str | int | float):
@@ -80,6 +83,24 @@ def fingerprint(batch: Any) -> int:
             continue
         checksum = zlib.crc32(content, checksum)
     return checksum
+
+
+def device_fingerprint(batch: Any, device: torch.device) -> Tensor | None:
+    """A checksum, on `device`, of the values that are not on the host. None if there are none."""
+    tensors = [each for each in tensors_in(batch) if each.layout == torch.strided and not each.is_cpu]
+    if not tensors:
+        return None
+    sample = torch.cat([_sampled_bytes(each).to(device) for each in tensors])
+    places = torch.arange(1, len(sample) + 1, device=device)
+    # Weights that grew evenly with the place would miss many reorderings.
+    weights = (places * 48271 % _PRIME).square() % _PRIME * places % _PRIME
+    return (weights * sample % _PRIME).sum() % _PRIME
+
+
+def _sampled_bytes(tensor: Tensor) -> Tensor:
+    items = tensor.detach().reshape(-1)
+    sample = items[:: items.numel() // _FINGERPRINT_ITEMS | 1]
+    return sample.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _slices_itself(node: Any) -> bool:

@@ -1,11 +1,13 @@
 """Taking this replica's rows of a batch, once the ranks have shown that they agree on it."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import accumulate
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
+from torch import Tensor
+
 from shardwise.comm.blame import name_ranks
-from shardwise.data.batch import count_rows, fingerprint, slice_rows
+from shardwise.data.batch import count_rows, device_fingerprint, fingerprint, slice_rows
 from shardwise.data.loader import Loader, Share
 from shardwise.errors import InputError, RankError
 from shardwise.runtime.team import Team
@@ -14,68 +16,151 @@ from shardwise.spec.shares import split_rows
 T = TypeVar("T")
 
 
-class Portion(NamedTuple):
-    batch: Any
-    """This replica's rows. None if it has none."""
-    rows_by_replica: tuple[int, ...]
-
-
 class _Claim(NamedTuple):
+    """What one rank says of its batch."""
+
     kind: str
     setting: Hashable
     rows: int
     checksum: int
 
 
+class Portion(NamedTuple):
+    batch: Any
+    """This replica's rows. None if it has none."""
+    rows_by_replica: tuple[int, ...]
+    claim: _Claim
+    device_checksum: Tensor | None
+    """Of the values on the device, if the ranks have yet to compare them: see `Feed.confirm`."""
+
+
+class _Ballot(NamedTuple):
+    """The claims of any number of ranks, summed up. Only if they disagree is each one's looked at."""
+
+    way: tuple[str, Hashable] | None
+    """The kind and the setting. None if they differ."""
+    balance: int
+    """The sum of `Feed.vote`."""
+    replicas_by_rows: dict[int, int]
+    """Of local batches: a bit for each replica that has so many rows."""
+
+    @property
+    def is_agreed(self) -> bool:
+        return self.way is not None and self.balance == 0
+
+    def merged(self, other: "_Ballot") -> "_Ballot":
+        replicas = dict(self.replicas_by_rows)
+        for rows, bits in other.replicas_by_rows.items():
+            replicas[rows] = replicas.get(rows, 0) | bits
+        return _Ballot(self.way if self.way == other.way else None, self.balance + other.balance, replicas)
+
+
 class Feed:
     def __init__(self, team: Team, min_rows: int) -> None:
         self._team = team
         self._min_rows = min_rows
+        self._split = lru_cache(partial(_split, shares=team.plan.shares, min_rows=min_rows))
 
     def shares(self, loader: Loader) -> Iterator[Share]:
-        return loader.shares(-1 if self._team.is_idle else self._team.replica, self._split)
+        replica = -1 if self._team.is_idle else self._team.replica
+        return loader.shares(replica, lambda rows: list(self._split(rows)))
 
-    def take(self, label: str, batch: Any, *, local: bool, setting: Callable[[], Hashable]) -> Portion:
-        """`setting` gives what else must be the same on all ranks. What it raises is raised on all."""
-        claims = self._team.world.together(label, lambda: self._claim(batch, local, setting()))
-        return self._portion(label, batch, claims)
+    def take(
+        self, label: str, batch: Any, *, local: bool, setting: Callable[[], Hashable], defer: bool = False
+    ) -> Portion:
+        """`setting` gives what else must be the same on all ranks. What it raises is raised on all.
+
+        With `defer` it does not wait for the device, and the caller must `confirm` the portion.
+        """
+        return self._agree(label, batch, lambda: self._claim(batch, local, setting(), defer), None)[0]
 
     def take_and_run(
-        self, label: str, batch: Any, *, setting: Callable[[], Hashable], work: Callable[[Portion], T]
-    ) -> tuple[Portion, list[T]]:
-        """For work that waits for no other rank: one exchange carries the claims and every rank's result."""
+        self,
+        label: str,
+        batch: Any,
+        *,
+        setting: Callable[[], Hashable],
+        work: Callable[[Portion], T],
+        combine: Callable[[T, T], T],
+    ) -> tuple[Portion, T]:
+        """For work that waits for no other rank: one reduction carries the claims and the results. Defers."""
+        return self._agree(label, batch, lambda: self._claim(batch, False, setting(), True), (work, combine))
 
-        def on_trust() -> tuple[_Claim, T]:
-            claim = self._claim(batch, False, setting())
-            return claim, work(self._portion(label, batch, [claim]))
+    def vote(self, claim: _Claim, device_checksum: int = 0) -> int:
+        """Over all ranks these add up to zero, if those that must pass the same batch do."""
+        team, digest = self._team, hash((claim.rows, claim.checksum, device_checksum))
+        if claim.kind != "local":
+            return digest * (1 - team.world.size if team.world.rank == 0 else 1)
+        if team.is_idle:
+            return 0
+        is_first = team.place.pp == team.place.tp == 0
+        return hash((team.replica, digest)) * (1 - team.layout.pp * team.layout.tp if is_first else 1)
 
-        claims, results = zip(*self._team.world.together(label, on_trust), strict=True)
-        return self._portion(label, batch, claims), list(results)
+    def confirm(self, label: str, portion: Portion, balance: int) -> None:
+        """`balance` is the sum of the ranks' votes, with their device checksums."""
+        if balance:
+            on_device = 0 if portion.device_checksum is None else int(portion.device_checksum)
+            self._compare(label, portion.claim._replace(checksum=portion.claim.checksum ^ on_device))
 
-    def _portion(self, label: str, batch: Any, claims: Sequence[_Claim]) -> Portion:
-        team = self._team
-        if len({claim[:2] for claim in claims}) > 1:
+    def _agree(
+        self,
+        label: str,
+        batch: Any,
+        make_claim: Callable[[], tuple[_Claim, Tensor | None]],
+        job: tuple[Callable[[Portion], Any], Callable[[Any, Any], Any]] | None,
+    ) -> tuple[Portion, Any]:
+        team, mine = self._team, []
+
+        def cast() -> tuple[_Ballot, Any]:
+            mine.append(make_claim())
+            claim, on_device = mine[0]
+            rows = {claim.rows: 1 << team.replica} if claim.kind == "local" and not team.is_idle else {}
+            ballot = _Ballot(claim[:2], self.vote(claim), rows)
+            return ballot, job and job[0](self._portion(label, batch, claim, on_device, ballot))
+
+        def merge(low: tuple[_Ballot, Any], high: tuple[_Ballot, Any]) -> tuple[_Ballot, Any]:
+            ballot = low[0].merged(high[0])
+            return ballot, job[1](low[1], high[1]) if job and ballot.way else None
+
+        ballot, result = team.world.reduce_together(label, cast, merge)
+        claim, on_device = mine[0]
+        if not ballot.is_agreed:  # They may only differ in which tensors are on the device.
+            claim = claim if on_device is None else claim._replace(checksum=fingerprint(batch))
+            self._compare(label, claim)
+            on_device = None
+        return self._portion(label, batch, claim, on_device, ballot), result
+
+    def _compare(self, label: str, claim: _Claim) -> None:
+        """Raises on all ranks if their claims differ, and says whose do."""
+        claims = self._team.world.exchange(label, claim)
+        if len({each[:2] for each in claims}) > 1:
             raise RankError(
                 f"The ranks call {label} in different ways: some are in eval mode, pass local=True or have "
                 "run out of batches, and others not. Every rank must make the same calls."
             )
-        if claims[0].kind == "local":
-            portion = Portion(batch, self._local_rows(claims))
-        elif others := [rank for rank, claim in enumerate(claims) if claim != claims[0]]:
+        if claim.kind == "local":
+            self._compare_within_replicas(claims)
+        elif others := [rank for rank, each in enumerate(claims) if each != claims[0]]:
             raise InputError(
                 f"The batch that {name_ranks(others)} passed to {label} differs from rank 0's, so rows would "
                 "be lost. Every rank passes the same global batch: read it with shardwise.Loader, or seed "
                 "your shuffling and augmentation. If each replica reads its own share, pass local=True."
             )
+
+    def _portion(
+        self, label: str, batch: Any, claim: _Claim, on_device: Tensor | None, ballot: _Ballot
+    ) -> Portion:
+        team = self._team
+        if claim.kind == "local":
+            rows = _rows_by_replica(frozenset(ballot.replicas_by_rows.items()), team.layout.replicas)
         elif isinstance(batch, Share):
-            portion = Portion(batch.batch, batch.rows_by_replica)
+            batch, rows = batch.batch, batch.rows_by_replica
         else:
-            rows = self._split(claims[0].rows)
-            portion = Portion(rows_of_part(batch, rows, team.replica), tuple(rows))
-        if not any(portion.rows_by_replica):
+            rows = self._split(claim.rows)
+            batch = rows_of_part(batch, rows, team.replica)
+        if not any(rows):
             raise InputError(f"The batch given to {label} has no rows. Leave empty batches out.")
-        has_rows = not team.is_idle and portion.rows_by_replica[team.replica]
-        return portion if has_rows else portion._replace(batch=None)
+        return Portion(batch if not team.is_idle and rows[team.replica] else None, rows, claim, on_device)
 
     def even_parts(self, rows: int, parts: int) -> list[int]:
         """The rows of each part that gets any."""
@@ -83,20 +168,19 @@ class Feed:
             return [rows] if rows else []
         return [count for count in split_rows(rows, [1.0] * parts, self._min_rows) if count]
 
-    def _split(self, rows: int) -> list[int]:
-        shares = self._team.plan.shares
-        return [rows] if len(shares) == 1 else split_rows(rows, shares, self._min_rows)
-
-    def _claim(self, batch: Any, local: bool, setting: Hashable) -> _Claim:
+    def _claim(self, batch: Any, local: bool, setting: Hashable, defer: bool) -> tuple[_Claim, Tensor | None]:
+        team = self._team
         if isinstance(batch, Share):
-            if len(batch.rows_by_replica) != self._team.layout.replicas:
+            if len(batch.rows_by_replica) != team.layout.replicas:
                 raise InputError("This batch comes from another trainer's batches(). Use this trainer's own.")
-            return _Claim("share", setting, sum(batch.rows_by_replica), batch.token)
+            return _Claim("share", setting, sum(batch.rows_by_replica), batch.token), None
         rows = 0 if local and batch is None else count_rows(batch)
-        checksum = fingerprint(batch) if self._team.world.size > 1 else 0
-        return _Claim("local" if local else "global", setting, rows, checksum)
+        has_peers = (team.layout.pp * team.layout.tp if local else team.world.size) > 1
+        checksum = fingerprint(batch, host_only=defer) if has_peers else 0
+        on_device = device_fingerprint(batch, team.device) if has_peers and defer else None
+        return _Claim("local" if local else "global", setting, rows, checksum), on_device
 
-    def _local_rows(self, claims: Sequence[_Claim]) -> tuple[int, ...]:
+    def _compare_within_replicas(self, claims: Sequence[_Claim]) -> None:
         mesh, firsts = self._team.mesh, dict[int, int]()
         for rank in self._team.working_ranks:
             place = mesh.place(rank)
@@ -108,12 +192,25 @@ class Feed:
                     "batches with local=True. Choose the share, and seed its augmentation, by "
                     "trainer.replica and trainer.replicas, not by rank. Or use shardwise.Loader."
                 )
-        return tuple(claims[firsts[replica]].rows for replica in sorted(firsts))
 
 
-def rows_of_part(batch: Any, rows: list[int], part: int) -> Any:
+def rows_of_part(batch: Any, rows: Sequence[int], part: int) -> Any:
     """None for a part without rows."""
     if not rows[part] or rows[part] == sum(rows):
         return batch if rows[part] else None
-    bounds = [0, *accumulate(rows)]
-    return slice_rows(batch, bounds[part], bounds[part + 1])
+    start = sum(rows[:part])
+    return slice_rows(batch, start, start + rows[part])
+
+
+def _split(rows: int, shares: Sequence[float], min_rows: int) -> tuple[int, ...]:
+    return (rows,) if len(shares) == 1 else tuple(split_rows(rows, shares, min_rows))
+
+
+@lru_cache
+def _rows_by_replica(replicas_by_rows: frozenset[tuple[int, int]], replicas: int) -> tuple[int, ...]:
+    by_replica = [0] * replicas
+    for rows, bits in replicas_by_rows:
+        while bits:
+            replica = bits.bit_length() - 1
+            by_replica[replica], bits = rows, bits ^ 1 << replica
+    return tuple(by_replica)

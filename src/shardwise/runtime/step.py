@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from math import isfinite, nan, sqrt
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from shardwise.runtime.engine import Engine
 from shardwise.runtime.feed import Portion, rows_of_part
 from shardwise.runtime.passes import Microbatch, Task
 from shardwise.runtime.result import StepResult
+from shardwise.runtime.scalars import scalars_on_host
 from shardwise.runtime.tally import Tally
 from shardwise.spec.sizes import format_bytes
 from shardwise.transforms.counting import count_before_forward
@@ -32,11 +34,24 @@ class _Report(NamedTuple):
     squared_norm: float
     used: int
     written_buffer: str | None
+    balance: int
+    """The sum of `Feed.vote`."""
+
+    def merged(self, other: "_Report") -> "_Report":
+        return _Report(
+            Tally.total((self.tally, other.tally)),
+            self.squared_norm + other.squared_norm,
+            self.used | other.used,
+            self.written_buffer or other.written_buffer,
+            self.balance + other.balance,
+        )
 
 
 class _Split(NamedTuple):
-    sizes: list[list[int]]
-    """The rows of each replica's microbatches."""
+    sizes: list[int]
+    """The rows of this replica's microbatches."""
+    turns: int
+    """The most microbatches that any replica has."""
     weighting: Weighting
     expected_count: float
     is_split: bool
@@ -56,7 +71,9 @@ class Stepper:
         self._frozen = list(engine.weights.frozen())
         self._largest_bytes = batch_bytes(engine.workload.example) * engine.team.plan.shares[0]
         self._planned_bytes = self._largest_bytes
-        self._addresses = engine.weights.addresses()
+        self._addresses = self._home_addresses = engine.weights.addresses()
+        self._split = lru_cache(self._work_out_split)
+        self._has_run = False
 
     def step(self, batch: Any, *, local: bool) -> StepResult:
         engine, progress = self._engine, self._engine.progress
@@ -87,47 +104,55 @@ class Stepper:
     @contextmanager
     def _summed_gradients(self, label: str, batch: Any, local: bool) -> Iterator[_Summed]:
         """Inside, this rank's parts of the weights have their gradients."""
-        engine = self._engine
+        engine, steps = self._engine, self._engine.progress.steps
         try:
-            portion, reports = self._reports(label, batch, local)
-            _, weighting, expected_count, is_split = self._split(portion)
-            tally = Tally.total(report.tally for report in reports)
+            portion, report = self._report(label, batch, local)
+            engine.feed.confirm(label, portion, report.balance)
+            self._has_run = True
+            _, _, weighting, expected_count, is_split = self._split(portion.rows_by_replica)
+            tally = report.tally
             tally.check(weighting)
-            _check_buffers(reports, is_split)
-            used = 0
-            for report in reports:
-                used |= report.used
-            engine.reducer.hand_to_optimizer(used)
+            _check_buffers(report.written_buffer, is_split)
+            engine.reducer.hand_to_optimizer(report.used)
             count = 1.0 if weighting.by == "sum" else tally.count
             scale = expected_count / count / (engine.progress.loss_scale or 1) if count else 0.0
-            norm = sqrt(sum(report.squared_norm for report in reports)) * scale if count else nan
+            norm = sqrt(report.squared_norm) * scale if count else nan
             yield _Summed(tally.mean_loss(weighting), tally, scale, norm)
         finally:
             engine.reducer.clear()
-            self._addresses = engine.weights.addresses()
+            # A forward may move weights, as cuDNN's do. An update puts them back.
+            is_updated = engine.progress.steps > steps
+            self._addresses = self._home_addresses if is_updated else engine.weights.addresses()
 
-    def _reports(self, label: str, batch: Any, local: bool) -> tuple[Portion, list[_Report]]:
-        engine, team = self._engine, self._engine.team
+    def _report(self, label: str, batch: Any, local: bool) -> tuple[Portion, _Report]:
+        """Of all ranks together."""
+        engine, team, feed = self._engine, self._engine.team, self._engine.feed
         if team.layout.devices == 1 and not local:
-            return engine.feed.take_and_run(label, batch, setting=self._checked_mode, work=self._run)
-        portion = engine.feed.take(label, batch, local=local, setting=self._checked_mode)
+            return feed.take_and_run(
+                label, batch, setting=self._checked_mode, work=self._run, combine=_Report.merged
+            )
+        # Ranks whose batches differ may take different paths, so the first batch is compared before it runs.
+        portion = feed.take(label, batch, local=local, setting=self._checked_mode, defer=self._has_run)
         with engine.in_collectives():
-            return portion, team.world.exchange(label, self._run(portion))
+            return portion, team.world.reduce(label, self._run(portion), _Report.merged)
 
-    def _split(self, portion: Portion) -> _Split:
-        engine, microbatches = self._engine, self._engine.team.layout.microbatches
-        sizes = [engine.feed.even_parts(rows, microbatches) for rows in portion.rows_by_replica]
-        is_split = sum(map(len, sizes)) > 1
+    def _work_out_split(self, rows_by_replica: tuple[int, ...]) -> _Split:
+        engine, team = self._engine, self._engine.team
+        sizes = {
+            rows: engine.feed.even_parts(rows, team.layout.microbatches) for rows in set(rows_by_replica)
+        }
+        turns = max(map(len, sizes.values()))
+        is_split = turns > 1 or len(rows_by_replica) - rows_by_replica.count(0) > 1
         weighting = engine.survey.weighting if is_split else Weighting("rows")
-        expected = 1.0 if weighting.by == "sum" else weighting.items_per_row * sum(portion.rows_by_replica)
-        return _Split(sizes, weighting, expected, is_split)
+        expected = 1.0 if weighting.by == "sum" else weighting.items_per_row * sum(rows_by_replica)
+        return _Split(sizes[rows_by_replica[team.replica]], turns, weighting, expected, is_split)
 
     def _task(self, portion: Portion) -> Task:
         engine, progress = self._engine, self._engine.progress
-        sizes, weighting, expected_count, _ = self._split(portion)
-        mine = [] if portion.batch is None else sizes[engine.team.replica]
+        sizes, turns, weighting, expected_count, _ = self._split(portion.rows_by_replica)
+        mine = [] if portion.batch is None else sizes
         # Empty turns come first, so that the last backward has work to hide the reduction behind.
-        microbatches: list[Microbatch | None] = [None] * (max(map(len, sizes)) - len(mine))
+        microbatches: list[Microbatch | None] = [None] * (turns - len(mine))
         for part in range(len(mine)):
             rows = rows_of_part(portion.batch, mine, part)
             count = count_before_forward(engine.workload, weighting, rows)
@@ -138,7 +163,7 @@ class Stepper:
     def _run(self, portion: Portion) -> _Report:
         engine, team = self._engine, self._engine.team
         if team.is_idle:
-            return _Report(Tally(), 0.0, 0, None)
+            return _Report(Tally(), 0.0, 0, None, self._vote(portion, portion.device_checksum))
         self._warn_if_too_large(portion)
         task = self._task(portion)
         marks = engine.buffers.marks()
@@ -146,9 +171,18 @@ class Stepper:
             losses = engine.passes.run(task)
         engine.reducer.finish()
         engine.buffers.average_statistics(portion.rows_by_replica)
-        norm = float(engine.reducer.norm())  # The step's one wait for the device.
-        tally = Tally.total(Tally.of(piece, task.weighting) for piece in losses if team.place.tp == 0)
-        return _Report(tally, norm * norm, engine.reducer.used(), engine.buffers.written_since(marks))
+        scalars = engine.reducer.norm(), losses if team.place.tp == 0 else [], portion.device_checksum
+        norm, losses, checksum = scalars_on_host(scalars, team.device)  # The step's one wait for the device.
+        return _Report(
+            Tally.total(Tally.of(piece, task.weighting) for piece in losses),
+            float(norm) * float(norm),
+            engine.reducer.used(),
+            engine.buffers.written_since(marks),
+            self._vote(portion, checksum),
+        )
+
+    def _vote(self, portion: Portion, checksum: Tensor | None) -> int:
+        return 0 if checksum is None else self._engine.feed.vote(portion.claim, int(checksum))
 
     def _whole_gradients(self, scale: float) -> dict[str, Tensor | None]:
         engine, team = self._engine, self._engine.team
@@ -199,8 +233,7 @@ class Stepper:
             _warn(f"Batch {progress.attempts + 1} made no update, on any rank, because {why}.")
 
 
-def _check_buffers(reports: list[_Report], is_split: bool) -> None:
-    written = next((report.written_buffer for report in reports if report.written_buffer), None)
+def _check_buffers(written: str | None, is_split: bool) -> None:
     if written and is_split:
         raise LayoutError(
             f"The forward changed the buffer {written}, which it did not do at set-up, and slices of a batch "

@@ -1,14 +1,30 @@
 """Adding up the losses and metrics of slices, each by what it counts for."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from math import isclose, nan
-from typing import Self
+from math import isclose, isnan, nan
+from typing import NamedTuple, Self
 
 from shardwise.errors import InputError
 from shardwise.model.terms import Site
 from shardwise.model.weighting import Weighting, are_proportional
 from shardwise.transforms.counting import SliceLoss
+
+_Span = tuple[float, float]
+"""The least and the greatest."""
+
+
+class _NewTerm(NamedTuple):
+    """A term that the example's loss did not have, over the slices that have it."""
+
+    slices: int
+    weights: _Span
+    """Its count over the loss's."""
+    values: _Span
+
+    def merged(self, other: "_NewTerm") -> "_NewTerm":
+        spans = _joined(self.weights, other.weights), _joined(self.values, other.values)
+        return _NewTerm(self.slices + other.slices, *spans)
 
 
 @dataclass
@@ -23,12 +39,11 @@ class Tally:
     uncounted: bool = False
     """Some slice had a loss, but did not reach the mean that gives its count."""
     slices: int = 0
-    new_terms: dict[Site, list[tuple[float, float]]] = field(default_factory=dict)
-    """For each slice that has such a term: its count over the loss's, and its value."""
+    new_terms: dict[Site, _NewTerm] = field(default_factory=dict)
 
     @classmethod
     def of(cls, piece: SliceLoss, weighting: Weighting) -> Self:
-        """Waits for the device."""
+        """Waits for the device once for each scalar that is still there."""
         loss = float(piece.loss.detach())
         count = 0.0 if piece.count is None else float(piece.count)
         tally = cls(term_counts=tuple(map(float, piece.term_counts)))
@@ -37,9 +52,8 @@ class Tally:
             tally.loss, tally.count = loss if weighting.by == "sum" else loss * count, count
             tally.slices = 1
             for site, value, items in piece.new_terms:
-                tally.new_terms[site] = [
-                    (nan if weighting.by == "sum" else float(items) / count, float(value))
-                ]
+                weight = nan if weighting.by == "sum" else float(items) / count
+                tally.new_terms[site] = _NewTerm(1, (weight, weight), (float(value), float(value)))
         for name, value in piece.metrics.items():
             if items := float(piece.metric_counts.get(name, count)):
                 tally.metrics[name] = float(value) * items, items
@@ -53,7 +67,9 @@ class Tally:
             total.count += tally.count
             total.slices += tally.slices
             for site, seen in tally.new_terms.items():
-                total.new_terms.setdefault(site, []).extend(seen)
+                total.new_terms[site] = (
+                    total.new_terms[site].merged(seen) if site in total.new_terms else seen
+                )
             for name, (weighted, count) in tally.metrics.items():
                 before = total.metrics.get(name, (0.0, 0.0))
                 total.metrics[name] = before[0] + weighted, before[1] + count
@@ -81,7 +97,8 @@ class Tally:
             )
         for site, seen in self.new_terms.items():
             # A term may weigh as the loss does, or not depend on the rows at all.
-            if len(seen) < self.slices or not any(map(_are_alike, zip(*seen, strict=True))):
+            is_alike = any(isclose(*span, rel_tol=1e-4) for span in (seen.weights, seen.values))
+            if seen.slices < self.slices or not is_alike:
                 raise InputError(
                     f"In this batch the loss has a term ({site}) that it did not have on the example, and "
                     "its slices do not add up to one device's result. Use such a batch as the example to "
@@ -97,5 +114,6 @@ class Tally:
         return {name: weighted / count for name, (weighted, count) in self.metrics.items()}
 
 
-def _are_alike(numbers: Sequence[float]) -> bool:
-    return all(isclose(number, numbers[0], rel_tol=1e-4) for number in numbers)
+def _joined(first: _Span, second: _Span) -> _Span:
+    ends = first + second
+    return (nan, nan) if any(map(isnan, ends)) else (min(ends), max(ends))
