@@ -21,19 +21,22 @@ def loss(model, batch):
 
 
 def train_and_count(layout):
-    simnccl = pytest.importorskip("simnccl")
-    simnccl.SENDS_BLOCK = True
-    before = set(simnccl._open)
+    simgpu = pytest.importorskip("simgpu")
+    before = simgpu.open_communicators()
     model, plain, batch = tied_blocks(), tied_blocks().to(shardwise.device()), torch.randn(12, 16)
     start, optimizer = weights_of(model), sgd(plain)
-    with shardwise.Trainer(model, sgd(model), loss, batch, layout=layout, clip_norm=0.5) as trainer:
+    with (
+        shardwise.Trainer(model, sgd(model), loss, batch, layout=layout, clip_norm=0.5) as trainer,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(simgpu.communicator, "_SENDS_BLOCK", True)
         for _ in range(2):
             trainer.step(batch)
             plain_step(plain, optimizer, loss, batch)
         trainer.evaluate([batch])
         trainer.state_dict()
-        held = sum(each.gloo is not None for each in set(simnccl._open) - before)
-    simnccl.SENDS_BLOCK = False
+        held = simgpu.open_communicators() - before
+    assert simgpu.open_communicators() == before
     assert_same_update(weights_of(model), weights_of(plain), start, 1e-4)
     plan = trainer.plan
     place, tie = Mesh(plan.layout, plan.axes).place(dist.get_rank()), {0, plan.layout.pp - 1}

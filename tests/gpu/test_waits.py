@@ -16,7 +16,7 @@ def classifier():
 
 def loss(model, batch):
     logits = model(batch["x"])
-    metrics = {f"logit {number}": logits[:, number % 8].mean() + number for number in range(30)}
+    metrics = {f"logit {number}": (logits[:, number % 8] + number).mean() for number in range(30)}
     metrics["accuracy"] = (logits.argmax(1) == batch["y"]).float().mean()
     return functional.cross_entropy(logits, batch["y"]), metrics
 
@@ -35,13 +35,11 @@ def waits_in_a_step(layout, device):
     expected, metrics = loss(model, make_batch("cpu"))
     with shardwise.Trainer(model, optimizer, loss, batch, layout=layout, clip_norm=1.0) as trainer:
         trainer.step(batch)
-        simgpu.count_syncs()
-        result = trainer.step(batch)
-        waits = dict(simgpu.syncs)
-        simgpu.count_syncs(False)
+        with simgpu.count() as counts:
+            result = trainer.step(batch)
     assert result.loss == pytest.approx(expected.item(), rel=1e-5)
     assert result.metrics == pytest.approx({name: x.item() for name, x in metrics.items()}, abs=1e-4)
-    return waits
+    return counts.waits
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
