@@ -132,6 +132,11 @@ def blend_all(tensors: list[torch.Tensor], towards: list[torch.Tensor], share: f
         torch._foreach_lerp_(tensors, towards, share)
 
 
+def register_replicated_parameters(replica: Any) -> None:
+    """Makes `parameters()` list the copies in one module of an `nn.DataParallel` replica."""
+    replica._parameters.update(replica._former_parameters)
+
+
 def is_open(group: "torch.distributed.ProcessGroup") -> bool:
     """False once the script has destroyed the default group, which takes all others with it."""
     return group in torch.distributed.distributed_c10d._world.pg_map
