@@ -1,6 +1,7 @@
 """The commands that run a script up to its first Trainer, and take over there."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -44,9 +45,11 @@ def test_verify_passes_dropout_and_catches_a_planted_fault(shardwise_command, fa
 
 def test_compare_reports_a_candidate_that_fails_and_saves_the_fastest_of_the_rest(shardwise_command):
     Path("job.py").write_text(SCRIPT.format(fault=FAILS_UNDER_ONE_LAYOUT))
-    outcome = shardwise_command("compare --devices 2 --top 3 -o best.json job.py")
+    outcome = shardwise_command("compare --devices 2 --top 3 --repeats 2 -o best.json job.py")
     assert outcome.status == 0, outcome.err
     assert all(word in outcome.out for word in ("Predicted", "Measured", "planted"))
+    assert re.search(r"\dx \(\d+\.\d+ to \d+\.\d+\)", outcome.out)
+    assert outcome.err.count("timing ") == 5  # The layout that failed gets no second turn.
     layout = json.loads(Path("best.json").read_text())["layout"]
     assert layout["dp"] * layout["fsdp"] * layout["tp"] * layout["pp"] == 2
 

@@ -15,7 +15,8 @@ def command(
     args: ScriptArgs = None,
     devices: Devices = None,
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many of the best layouts to run.")] = 4,
-    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Timed steps for each.")] = 5,
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="Timed steps in each turn.")] = 5,
+    repeats: Annotated[int, typer.Option(metavar="N", min=1, help="Turns for each layout.")] = 4,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="F", help="Save the winner's plan, for --layout.")
     ] = None,
@@ -27,7 +28,7 @@ def command(
     from shardwise.tools.compare import compare, fastest
     from shardwise.tools.views import print_trials
 
-    status, trials = compare(script, args or [], devices=devices, top=top, steps=steps)
+    status, trials = compare(script, args or [], devices=devices, top=top, steps=steps, repeats=repeats)
     winner = fastest(trials)
     if trials:
         print_trials(trials, winner)

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from math import ceil
-from statistics import median
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.planning import choose_plan
 from shardwise.spec.plan import Plan
 from shardwise.tools.data_parallel import DataParallelLoop
+from shardwise.tools.paired_rounds import Ratio, balanced_orders, median_seconds, paired_ratio
 from shardwise.tools.script_job import example_batch, workload_of
 from shardwise.tools.takeover import take_over
 from shardwise.trainer import Trainer
@@ -39,7 +40,8 @@ class Trial:
     plan: Plan | None
     """None for `nn.DataParallel`."""
     predicted_seconds: float | None
-    step_seconds: tuple[float, ...] = ()
+    step_seconds: tuple[tuple[float, ...], ...] = ()
+    """For each repeat, its timed steps."""
     failure: str | None = None
 
     @property
@@ -48,39 +50,50 @@ class Trial:
 
     @property
     def median_seconds(self) -> float:
-        return median(self.step_seconds)
+        return median_seconds(self.step_seconds)
+
+    def over(self, other: "Trial") -> Ratio:
+        """`nn.DataParallel` runs once, after the layouts, so its ratio is not paired and has no interval."""
+        if self.plan is None:
+            return Ratio(self.median_seconds / other.median_seconds)
+        return paired_ratio(self.step_seconds, other.step_seconds)
 
 
 def compare(
-    script: str, args: Sequence[str], *, devices: int | None, top: int, steps: int
+    script: str, args: Sequence[str], *, devices: int | None, top: int, steps: int, repeats: int
 ) -> tuple[int, list[Trial]]:
     """An exit status, and a trial for each candidate.
 
-    A failure can leave the ranks in any state, so the candidates after it get new ones.
+    The candidates share the script's one model, so each turn builds a trainer and closes it. A failure can
+    leave the ranks in any state, so the turns after it get new ones.
     """
-    status, results = take_over(partial(_plan_and_try, top=top, steps=steps), script, args, devices=devices)
+    first_task = partial(_plan_and_try, top=top, steps=steps, repeats=repeats)
+    status, results = take_over(first_task, script, args, devices=devices)
     if not results:
         return status, []
     candidates, *outcomes = results
-    plans, trials = candidates.plans, list[Trial]()
+    plans, turns = candidates.plans, list[Trial]()
+    waiting = _turn_order(plans, repeats)
     while status <= 2:  # Higher ones are those of signals, such as Ctrl-C.
-        ended_early = status != 0
-        trials += [each for each in outcomes if isinstance(each, Trial)]
-        if ended_early and len(trials) < len(plans):
-            plan = plans[len(trials)]
-            trials.append(Trial(plan, plan.step_seconds, failure=_failure(outcomes)))
-        if len(trials) == len(plans):
+        taken = [each for each in outcomes if isinstance(each, Trial)]
+        turns, waiting = turns + taken, waiting[len(taken) :]
+        if status != 0 and waiting:
+            failed = waiting[0]
+            turns.append(Trial(failed, failed.step_seconds, failure=_failure(outcomes)))
+            waiting = [plan for plan in waiting if plan != failed]
+        if not waiting:
             break
-        remaining = partial(try_plans, plans=plans[len(trials) :], steps=steps)
+        remaining = partial(try_plans, plans=waiting, steps=steps)
         status, outcomes = take_over(remaining, script, args, devices=devices)
     else:
         return status, []
+    trials = [_merged([turn for turn in turns if turn.plan == plan]) for plan in plans]
     if candidates.on_gpus and plans[0].devices > 1:
         task = partial(time_data_parallel, devices=plans[0].devices, steps=steps)
         status, outcomes = take_over(task, script, args, devices=1)
         trial = Trial(None, plans[0].data_parallel_seconds)
         trials.append(
-            replace(trial, failure=_failure([])) if status else replace(trial, step_seconds=outcomes[0])
+            replace(trial, failure=_failure([])) if status else replace(trial, step_seconds=(outcomes[0],))
         )
     return (0 if fastest(trials) else FAILED), trials
 
@@ -88,11 +101,11 @@ def compare(
 def fastest(trials: Sequence[Trial]) -> Trial | None:
     """Among the layouts that ran."""
     ran = [trial for trial in trials if trial.plan and trial.step_seconds]
-    return min(ran, key=lambda trial: trial.median_seconds, default=None)
+    return min(ran, key=lambda trial: trial.over(ran[0]).value, default=None)
 
 
 def try_plans(arguments: TrainerArguments, *, plans: Sequence[Plan], steps: int) -> Iterator[Trial | str]:
-    """Yields each plan's trial, or the message of the error that is about to end these ranks."""
+    """Yields each plan's turn, or the message of the error that is about to end these ranks."""
     os.environ.pop("SHARDWISE_LAYOUT", None)
     batch = example_batch(arguments)
     arguments = replace(arguments, scheduler=None)  # It may have fewer steps than all the trials together.
@@ -101,7 +114,8 @@ def try_plans(arguments: TrainerArguments, *, plans: Sequence[Plan], steps: int)
             show_note(f"timing {plan.layout}")
         try:
             trainer = Trainer(**vars(replace(arguments, layout=plan)))
-            yield Trial(plan, plan.step_seconds, _time_steps(partial(trainer.step, batch), world(), steps))
+            seconds = _time_steps(partial(trainer.step, batch), world(), steps)
+            yield Trial(plan, plan.step_seconds, (seconds,))
         except Exception as error:
             yield str(error) if isinstance(error, ShardwiseError) else f"{type(error).__name__}: {error}"
             raise
@@ -119,12 +133,23 @@ def time_data_parallel(
     yield _time_steps(partial(loop.step, example_batch(arguments)), world(), steps)
 
 
-def _plan_and_try(arguments: TrainerArguments, *, top: int, steps: int) -> Iterator[Any]:
+def _plan_and_try(arguments: TrainerArguments, *, top: int, steps: int, repeats: int) -> Iterator[Any]:
     os.environ.pop("SHARDWISE_LAYOUT", None)
     best = choose_plan(replace(arguments, layout="auto"))
     plans = tuple(replace(each, alternatives=()) for each in (best, *best.alternatives) if each.fits)[:top]
     yield Candidates(plans, device().type == "cuda")
-    yield from try_plans(arguments, plans=plans, steps=steps)
+    yield from try_plans(arguments, plans=_turn_order(plans, repeats), steps=steps)
+
+
+def _turn_order(plans: Sequence[Plan], repeats: int) -> list[Plan]:
+    return list(chain.from_iterable(islice(balanced_orders(plans), repeats if len(plans) > 1 else 1)))
+
+
+def _merged(turns: Sequence[Trial]) -> Trial:
+    """One plan's turns as one trial. A plan that failed once has failed."""
+    if turns[-1].failure:
+        return turns[-1]
+    return replace(turns[0], step_seconds=tuple(repeat for turn in turns for repeat in turn.step_seconds))
 
 
 def _time_steps(step: Callable[[], Any], ranks: World, samples: int) -> tuple[float, ...]:

@@ -37,7 +37,7 @@ def print_verdict(verdict: Verdict) -> None:
 
 def print_trials(trials: Sequence[Trial], winner: Trial | None) -> None:
     console = open_console()
-    rows = table(["", "Layout"], ["Predicted", "Measured", "Spread", "Error", "Relative"])
+    rows = table(["", "Layout"], ["Predicted", "Measured", "Error", "Relative (95% interval)"])
     for trial in trials:
         predicted = "" if trial.predicted_seconds is None else format_seconds(trial.predicted_seconds)
         if trial.failure or winner is None:
@@ -47,9 +47,8 @@ def print_trials(trials: Sequence[Trial], winner: Trial | None) -> None:
         add_row(
             rows,
             *(">" if trial is winner else "", trial.name, predicted, format_seconds(seconds)),
-            f"{(max(trial.step_seconds) - min(trial.step_seconds)) / seconds:.0%}",
             "" if trial.predicted_seconds is None else f"{trial.predicted_seconds / seconds - 1:+.0%}",
-            f"{seconds / winner.median_seconds:.2f}x",
+            "1.00x" if trial is winner else trial.over(winner).text(),
             style="bold" if trial is winner else "",
         )
     console.print(rows)
@@ -59,3 +58,6 @@ def print_trials(trials: Sequence[Trial], winner: Trial | None) -> None:
         console.print(
             plain(f"Fastest: {winner.name}, at {format_seconds(winner.median_seconds)} a step.", "bold")
         )
+        others = [trial for trial in trials if trial.plan and not trial.failure and trial is not winner]
+        if close := [trial.name for trial in others if trial.over(winner).covers(1)]:
+            console.print(plain(f"Not shown to be slower: {'; '.join(close)}. More --repeats may tell."))
