@@ -12,7 +12,8 @@ from functools import partial
 import torch.distributed as dist
 from links import answer
 from peers_contenders import ddp, ours, plain_loop
-from race import join, race
+from peers_ranks import join
+from race import Effort, race
 from workloads import Workload, cnn
 
 import shardwise
@@ -20,7 +21,7 @@ import shardwise
 _SPIN = "import os, sys\nwhile os.getppid() == int(sys.argv[1]): pass"
 
 
-def race_slowed(rounds: int) -> dict:
+def race_slowed(effort: dict) -> dict:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # A busy core does not slow a GPU.
     rank = int(os.environ["RANK"])
     os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
@@ -32,12 +33,12 @@ def race_slowed(rounds: int) -> dict:
         with ours("dp=2", workload).trainer as trainer:
             even = replace(trainer.plan, shares=(0.5, 0.5))
         builders = {
-            "auto": partial(ours, chosen),
-            "even": partial(ours, even),
-            "DDP": ddp,
-            "plain": plain_loop,
+            "auto": partial(ours, chosen, workload),
+            "even": partial(ours, even, workload),
+            "DDP": partial(ddp, workload),
+            "plain": partial(plain_loop, workload),
         }
-        records = race(workload, builders, rounds)
+        *_, records = race([builders], workload.batches, Effort(**effort))
     error = gradient_error(workload, gradients)
     return {"records": records, "slow_share": second_ranks_share(chosen), "gradient_error": error}
 

@@ -11,10 +11,11 @@ import peers_results
 from links import LINKS, run_over
 from peers_contenders import CONTENDERS
 from peers_report import cells_of, loss_mismatches, report
+from race_options import add_effort_options, effort_of
 from workloads import WORKLOADS
 
 _FAMILIES = list(dict.fromkeys(name.partition("/")[0] for name in CONTENDERS))
-_RACE = Path(__file__).with_name("race.py")
+_RACE = Path(__file__).with_name("peers_ranks.py")
 _PLAN_TIMED = "distilgpt2"
 
 
@@ -23,12 +24,10 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--workload", nargs="+", action="extend", choices=WORKLOADS)
     parser.add_argument("--link", nargs="+", action="extend", choices=LINKS)
     parser.add_argument("--contender", nargs="+", action="extend", choices=_FAMILIES, metavar="NAME")
-    parser.add_argument("--rounds", type=int, default=3, help="timed turns for each contender")
+    add_effort_options(parser)
     parser.add_argument("--results", type=Path, metavar="F", help="add to this file, and report on all of it")
     parser.add_argument("--report-only", action="store_true", help="run nothing; report on --results")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be 1 or more")
     if options.report_only and not (options.results and options.results.is_file()):
         parser.error("--report-only needs --results with a file that exists")
     return options
@@ -38,8 +37,8 @@ def run(options: argparse.Namespace, path: Path, cache: str) -> None:
     families = options.contender or _FAMILIES
     request = {
         "workloads": options.workload or list(WORKLOADS),
-        "contenders": [name for name in CONTENDERS if name.partition("/")[0] in families],
-        "rounds": options.rounds,
+        "contenders": {name: name for name in CONTENDERS if name.partition("/")[0] in families},
+        "effort": effort_of(options),
         "path": str(path),
     }
     for number, link in enumerate(options.link or LINKS):

@@ -2,29 +2,22 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
 import torch.distributed as dist
+from race import Contender
 from torch import Tensor, nn
 from workloads import Batch, Workload
 
 import shardwise
 
 
-@dataclass
-class Contender:
-    step: Callable[[Batch], float | Tensor | None]
-    """Trains on a global batch. Returns this rank's loss, or None if it has none."""
-    trainer: "shardwise.Trainer | None" = None
-
-
 def ours(layout: str | shardwise.Plan, workload: Workload) -> Contender:
     model = deepcopy(workload.model)
     optimizer = _optimizer(workload, model)
     trainer = shardwise.Trainer(model, optimizer, workload.loss, workload.batches[0], layout=layout)
-    return Contender(lambda batch: trainer.step(batch).loss, trainer)
+    return Contender(lambda batch: trainer.step(batch).loss, trainer, partial(ours, trainer.plan, workload))
 
 
 def plain_loop(workload: Workload) -> Contender:

@@ -1,12 +1,13 @@
 """The results of a race as Markdown: every time, and each figure beside its target."""
 
-from collections.abc import Iterator, Sequence
-from statistics import geometric_mean, mean, median, median_low
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import geometric_mean, mean, median
 from typing import Any, NamedTuple
 
 from links import LINKS
 
 from shardwise.spec.sizes import format_seconds
+from shardwise.tools.paired_rounds import Ratio, median_seconds, paired_ratio
 
 LOSS_TOLERANCE = 1e-3
 _DATA_PARALLEL_PEERS = ("DDP", "Accelerate", "Fabric")
@@ -23,34 +24,36 @@ class Cell:
         self.ran = {name: record for name, record in records.items() if "refused" not in record}
         self.records = {name: record for name, record in self.ran.items() if "/" not in name}
         if pipelines := [name for name in self.ran if name.startswith("pipelining/")]:
-            best = min(pipelines, key=lambda name: median_low(self.ran[name]["step_seconds"]))
+            best = min(pipelines, key=lambda name: median_seconds(self.ran[name]["step_seconds"]))
             self.records["pipelining"] = self.ran[best] | {"microbatches": best.partition("/")[2]}
 
     def has(self, *names: str) -> bool:
         return all(name in self.records for name in names)
 
     def seconds(self, name: str) -> float:
-        """Of two turns the quicker counts: DDP rebuilds its buckets in the first one after warming up."""
-        return median_low(self.records[name]["step_seconds"])
+        return median_seconds(self.records[name]["step_seconds"])
 
-    def ratio(self, name: str, other: str) -> float:
-        return self.seconds(name) / self.seconds(other)
+    def ratio(self, name: str, other: str) -> Ratio:
+        """Times from separate runs are not paired, and get no interval."""
+        first, second = self.records[name], self.records[other]
+        if first.get("run") != second.get("run"):
+            return Ratio(self.seconds(name) / self.seconds(other))
+        return paired_ratio(first["step_seconds"], second["step_seconds"])
 
-    def regret(self) -> float:
-        return self.seconds("auto") / min(map(self.seconds, self.records))
-
-    def clearly_slower(self, name: str, other: str) -> bool:
-        """Beyond noise: even its quickest turn took longer than the other's slowest."""
-        return min(self.records[name]["step_seconds"]) > max(self.records[other]["step_seconds"])
+    def regret(self) -> Ratio:
+        return max((self.ratio("auto", name) for name in self.records), key=lambda ratio: ratio.value)
 
     def time_text(self, name: str) -> str:
         if name not in self.records:
             return "refused" if name in self.refused else ""
-        record, middle = self.records[name], self.seconds(name)
-        turns = record["step_seconds"]
-        spread = f" \u00b1{(max(turns) - min(turns)) / 2 / middle:.0%}" if len(turns) > 1 else ""
-        count = f" ({record['microbatches']})" if "microbatches" in record else ""
-        return f"{format_seconds(middle)}{spread}{count}"
+        record = self.records[name]
+        count = f" [{record['microbatches']}]" if "microbatches" in record else ""
+        return f"{format_seconds(self.seconds(name))}{count}"
+
+    def time_and_ratio_text(self, name: str) -> str:
+        if name == "auto" or not self.has(name, "auto"):
+            return self.time_text(name)
+        return f"{self.time_text(name)}, {self.ratio(name, 'auto').text()}"
 
     def predicted_text(self, name: str) -> str:
         return format_seconds(self.records[name]["predicted_seconds"]) if self.has(name) else ""
@@ -58,20 +61,19 @@ class Cell:
     def loss_errors(self) -> dict[str, float]:
         """Each contender's largest relative distance from the reference's loss, over their common steps."""
         reference = self.ran.get("plain") or next(iter(self.ran.values()), None)
-        return {
-            name: max(_distance(*pair) for pair in zip(record["losses"], reference["losses"], strict=False))
-            for name, record in self.ran.items()
-        }
+        return {name: loss_error(record, reference) for name, record in self.ran.items()}
 
 
 class Figure(NamedTuple):
     what: str
     target: str
     measured: str = "not run"
-    met: bool | None = None
+    verdict: str = ""
 
-    def found(self, measured: str, met: bool) -> "Figure":
-        return self._replace(measured=measured, met=met)
+    def found(self, measured: str, met: bool | None) -> "Figure":
+        """`met` is None where an interval lies on both sides of the target."""
+        verdict = {True: "met", False: "**missed**", None: "undecided"}[met]
+        return self._replace(measured=measured, verdict=verdict)
 
 
 def cells_of(results: dict[str, Any]) -> list[Cell]:
@@ -90,17 +92,16 @@ def report(results: dict[str, Any]) -> str:
     cells = cells_of(results)
     figures = [_choice(cells), *_like_for_like(cells), *_against_peers(cells), *_named(cells)]
     figures += [_prediction(cells), *_planning(results["planning"].get("distilgpt2"), cells)]
-    verdicts = {True: "met", False: "**missed**", None: ""}
     parts = [
-        f"On {results['setting']}. A time is the median step, with half the range of its turns. The "
-        "pipeline's best microbatch count is in brackets.",
+        f"On {results['setting']}. A time is the median step. After it comes its ratio to `auto`, with a "
+        "95% interval. The pipeline's best microbatch count is in square brackets.",
         *(_times(link, [cell for cell in cells if cell.link == link]) for link in results["cells"]),
-        table(["Figure", "Target", "Measured", ""], [(*each[:3], verdicts[each.met]) for each in figures]),
+        table(["Figure", "Target", "Measured", ""], figures),
         _losses(cells),
     ]
     if mixed := [cell.name for cell in cells if len({each["run"] for each in cell.ran.values()}) > 1]:
         parts.append(
-            f"These mix times from separate runs, so their ratios are less sure: {'; '.join(mixed)}."
+            f"These mix times from separate runs, whose ratios have no interval: {'; '.join(mixed)}."
         )
     return "\n\n".join(parts)
 
@@ -114,6 +115,27 @@ def loss_mismatches(cells: list[Cell]) -> list[str]:
     ]
 
 
+def loss_error(record: dict[str, Any], reference: dict[str, Any]) -> float:
+    """The largest relative distance between their losses. Every repeat starts from the same weights."""
+    expected = max(reference["losses"], key=len)
+    return max(
+        _distance(*pair) for losses in record["losses"] for pair in zip(losses, expected, strict=False)
+    )
+
+
+def _at_most(ratios: Iterable[Ratio], limit: float) -> bool | None:
+    """Whether all are at most `limit`, or None if their intervals leave that open."""
+    ratios = list(ratios)
+    if any(ratio.low > limit for ratio in ratios):
+        return False
+    return True if all(ratio.high <= limit for ratio in ratios) else None
+
+
+def _summary(ratios: dict[str, Ratio], average: float) -> str:
+    worst = max(ratios, key=lambda name: ratios[name].value)
+    return f"mean {average:.2f} of {len(ratios)}, worst {ratios[worst].text()} on {worst}"
+
+
 def _distance(loss: float, reference: float) -> float:
     distance = abs(loss - reference) / abs(reference)
     return distance if distance == distance else float("inf")
@@ -123,7 +145,7 @@ def _times(link: str, cells: list[Cell]) -> str:
     names = dict.fromkeys(name for cell in cells for name in (*cell.records, *cell.refused))
     ours = {name for cell in cells for name in names if "layout" in cell.records.get(name, {})}
     order = sorted(names, key=lambda name: (name != "auto", name not in ours and "=" not in name, name))
-    rows = [[name, *(cell.time_text(name) for cell in cells)] for name in order]
+    rows = [[name, *(cell.time_and_ratio_text(name) for cell in cells)] for name in order]
     if "auto" in names:
         rows.insert(0, ["auto chose", *(cell.records.get("auto", {}).get("layout", "") for cell in cells)])
         rows.insert(1, ["auto predicted", *(cell.predicted_text("auto") for cell in cells)])
@@ -146,9 +168,8 @@ def _choice(cells: list[Cell]) -> Figure:
     regrets = {cell.name: cell.regret() for cell in _large(cells, "auto") if len(cell.records) > 1}
     if not regrets:
         return figure
-    average, worst = mean(regrets.values()), max(regrets, key=regrets.get)
-    measured = f"mean {average:.2f} of {len(regrets)}, worst {regrets[worst]:.2f} ({worst})"
-    return figure.found(measured, average <= 1.05 and regrets[worst] <= 1.15)
+    average = mean(regret.value for regret in regrets.values())
+    return figure.found(_summary(regrets, average), average <= 1.05 and _at_most(regrets.values(), 1.15))
 
 
 def _like_for_like(cells: list[Cell]) -> Iterator[Figure]:
@@ -156,9 +177,8 @@ def _like_for_like(cells: list[Cell]) -> Iterator[Figure]:
         figure = Figure(f"Step time of `{name}` over {peer}, for steps over 100 ms", "1.03 or less")
         long = [cell for cell in cells if cell.has(name, peer) and cell.seconds(peer) > 0.1]
         if ratios := {cell.name: cell.ratio(name, peer) for cell in long}:
-            average, worst = geometric_mean(ratios.values()), max(ratios, key=ratios.get)
-            measured = f"mean {average:.2f} of {len(ratios)}, worst {ratios[worst]:.2f} ({worst})"
-            figure = figure.found(measured, ratios[worst] <= 1.03)
+            average = geometric_mean(ratio.value for ratio in ratios.values())
+            figure = figure.found(_summary(ratios, average), _at_most(ratios.values(), 1.03))
         yield figure
 
 
@@ -166,8 +186,8 @@ def _against_peers(cells: list[Cell]) -> Iterator[Figure]:
     for peer in _DATA_PARALLEL_PEERS:
         figure = Figure(f"`auto` against {peer}, geometric mean, mlp aside", "1.25x, nowhere slower")
         if large := _large(cells, "auto", peer):
-            speed = geometric_mean(cell.ratio(peer, "auto") for cell in large)
-            behind = "; ".join(cell.name for cell in large if cell.clearly_slower("auto", peer))
+            speed = geometric_mean(cell.ratio(peer, "auto").value for cell in large)
+            behind = "; ".join(cell.name for cell in large if cell.ratio("auto", peer).low > 1)
             verdict = f"slower on {behind}" if behind else "nowhere slower beyond noise"
             figure = figure.found(f"{speed:.2f}x of {len(large)}, {verdict}", speed >= 1.25 and not behind)
         yield figure
@@ -185,7 +205,7 @@ def _named(cells: list[Cell]) -> Iterator[Figure]:
         figure = Figure(f"{workload}, {link}: `auto` against {peer}", "faster" if least == 1 else f"{least}x")
         if cell := _find(cells, workload, link, "auto", peer):
             speed = cell.ratio(peer, "auto")
-            figure = figure.found(f"{speed:.2f}x", speed > least)
+            figure = figure.found(speed.text(), None if speed.covers(least) else speed.low > least)
         yield figure
 
 

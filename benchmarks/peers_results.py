@@ -6,7 +6,7 @@ from typing import Any
 
 from shardwise.spec.files import write_atomically
 
-VERSION = 1
+VERSION = 2
 
 
 def load(path: Path) -> dict[str, Any]:

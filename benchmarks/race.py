@@ -1,156 +1,177 @@
-"""What each rank runs: contenders take turns at the same batches, so that drift in the machine hits all."""
+"""A race, as each rank runs it: contenders take short turns at the same batches, and are rebuilt often."""
 
 import gc
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from math import ceil
-from pathlib import Path
+from itertools import combinations, count, islice
+from math import ceil, inf
 from statistics import mean
 from typing import Any
 
-import peers_results
 import torch
-import torch.distributed as dist
-from links import answer
-from peers_contenders import CONTENDERS, Contender, can_run
-from workloads import WORKLOADS, Workload
 
 import shardwise
+from shardwise.comm.world import world
 from shardwise.errors import LayoutError
+from shardwise.tools.paired_rounds import balanced_orders, paired_ratio
 
-HEAT_BYTES = 6 * 2**30
-"""The training state that all ranks together may hold. Contenders that exceed it race in several heats."""
-TURN_SECONDS = 0.1
-"""Quicker steps are repeated within a turn, and their mean counts."""
-LONG_STEP_SECONDS = 3.0
-"""A longer step is bound by the link and varies little, so it gets half of the rounds."""
+FEWEST_REPEATS = 3
+"""They run whatever the budget, since fewer give no useful interval."""
+FEWEST_REPEATS_TO_SETTLE = 8
+"""A few repeats can agree by chance, and stopping then would make the interval too narrow."""
+REPEAT_SHARE = 1 / 16
+"""Of the budget, for one repeat's rounds. Shorter repeats would spend most of it on building."""
+COMPARED_STEPS = 20
+"""Whose losses are kept. Over many more, rounding alone parts two right contenders."""
+WARM_UP_STEPS = 2
+"""DDP rebuilds its buckets in the second."""
+
+Records = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Effort:
+    seconds: float = 120
+    """No repeat starts that would end later than this."""
+    margin: float = 0.015
+    """The race ends once every ratio is known this well. An interval that covers 1 then lies within 3%."""
+    rounds: int = 200
+    """The most in a repeat. Slow steps get fewer."""
+    turn_seconds: float = 0.02
+    """Quicker steps are taken several to a turn, and their mean counts."""
+
+
+@dataclass
+class Contender:
+    step: Callable[[Any], float | torch.Tensor | None]
+    """Trains on a global batch. Returns this rank's loss, or None if it has none."""
+    trainer: "shardwise.Trainer | None" = None
+    rebuild: Callable[[], "Contender"] | None = None
+    """Builds it again with the same plan, where planning again might choose another."""
 
 
 @dataclass
 class Lane:
-    """One contender, and what has been measured of it."""
+    """One contender through all its builds, and what has been measured of it."""
 
-    contender: Contender
+    build: Callable[[], Contender]
+    batches: Sequence[Any]
+    contender: Contender | None = None
     steps_a_turn: int = 1
-    losses: list[float] = field(default_factory=list)
-    step_seconds: list[float] = field(default_factory=list)
+    losses: list[list[float]] = field(default_factory=list)
+    step_seconds: list[list[float]] = field(default_factory=list)
+    planned: dict[str, Any] = field(default_factory=dict)
 
-    def take_turn(self, workload: Workload) -> float:
-        """The seconds of a step, on the slowest rank."""
-        numbers = range(len(self.losses), len(self.losses) + self.steps_a_turn)
-        batches = [workload.batches[number % len(workload.batches)] for number in numbers]
-        seconds, losses = timed(lambda: [self.contender.step(batch) for batch in batches])
-        own = [None if loss is None else float(torch.as_tensor(loss).mean()) for loss in losses]
-        for by_rank in zip(*from_every_rank(own), strict=True):
-            self.losses.append(mean(loss for loss in by_rank if loss is not None))
-        return seconds / self.steps_a_turn
+    def start_repeat(self, turn_seconds: float) -> None:
+        self.contender = self.build()
+        self.build = self.contender.rebuild or self.build
+        if (trainer := self.contender.trainer) is not None:
+            self.planned = {
+                "layout": str(trainer.plan.layout),
+                "predicted_seconds": trainer.plan.step_seconds,
+            }
+        self.losses.append([])
+        self.step_seconds.append([])
+        warm_seconds = min(self._time_steps(1) for _ in range(WARM_UP_STEPS))
+        if len(self.step_seconds) == 1:
+            self.steps_a_turn = ceil(turn_seconds / warm_seconds)
 
-    def warm_up(self, workload: Workload) -> None:
-        if self.take_turn(workload) < LONG_STEP_SECONDS / 10:
-            self.steps_a_turn = ceil(TURN_SECONDS / self.take_turn(workload))
+    def take_turn(self) -> None:
+        self.step_seconds[-1].append(self._time_steps(self.steps_a_turn))
+
+    def end_repeat(self) -> None:
+        if self.contender.trainer is not None:
+            self.contender.trainer.close(restore=False)
+        self.contender = None
 
     def record(self) -> dict[str, Any]:
-        record = {"step_seconds": self.step_seconds, "losses": self.losses}
-        if (trainer := self.contender.trainer) is not None:
-            record |= {"layout": str(trainer.plan.layout), "predicted_seconds": trainer.plan.step_seconds}
-        return record
+        losses = [each[:COMPARED_STEPS] for each in self.losses]
+        return {"step_seconds": self.step_seconds, "losses": losses, **self.planned}
+
+    def _time_steps(self, steps: int) -> float:
+        """The seconds of a step, on the slowest rank."""
+        done = len(self.losses[-1])
+        batches = [self.batches[number % len(self.batches)] for number in range(done, done + steps)]
+        seconds, losses = timed(lambda: [self.contender.step(batch) for batch in batches])
+        own = [None if loss is None else float(torch.as_tensor(loss).mean()) for loss in losses]
+        for by_rank in zip(*world().exchange("losses", own), strict=True):
+            self.losses[-1].append(mean(loss for loss in by_rank if loss is not None))
+        return seconds / steps
 
 
-def race(workload: Workload, builders: dict[str, Callable], rounds: int) -> dict[str, dict[str, Any]]:
-    """Each contender's step times and losses, or why shardwise refused its layout."""
-    records: dict[str, dict[str, Any]] = {}
-    lanes = {}
-    for name, build in builders.items():
-        try:
-            lanes[name] = Lane(build(workload))
-        except LayoutError as error:
-            records[name] = {"refused": str(error)}
-        else:
-            lanes[name].warm_up(workload)
-    for number in range(rounds):
-        for lane in list(lanes.values())[:: -1 if number % 2 else 1]:
-            if 2 * number < rounds or min(lane.step_seconds) < LONG_STEP_SECONDS:
-                lane.step_seconds.append(lane.take_turn(workload))
-    for name, lane in lanes.items():
-        records[name] = lane.record()
-        if lane.contender.trainer is not None:
-            lane.contender.trainer.close(restore=False)
-    return records
+def race(
+    heats: Sequence[dict[str, Callable[[], Contender]]], batches: Sequence[Any], effort: Effort
+) -> Iterator[Records]:
+    """After each repeat: each contender's step times and losses so far, or why shardwise refused its layout.
 
-
-def race_all(
-    link: str,
-    workloads: list[str],
-    contenders: list[str],
-    rounds: int,
-    path: str,
-    plan_timed: str | None = None,
-) -> None:
-    """Saves each heat as it ends, so that a run that is stopped keeps what it has measured."""
-    join()
-    setting = f"two devices, each a {device_name()}, with torch {torch.__version__}"
-    run = time.strftime("%F %T")
-    for name in workloads:
-        workload = WORKLOADS[name]()
-        planning = [planning_seconds(workload) for _ in ("cold", "cached")] if name == plan_timed else None
-        for heat in heats(workload, [each for each in contenders if can_run(each, workload)]):
-            if shardwise.is_main():
-                print(f"{time.strftime('%X')} {name}, {link}: {'  '.join(heat)}", file=sys.stderr)
-            records = race(workload, {each: CONTENDERS[each] for each in heat}, rounds)
-            if shardwise.is_main():
-                dated = {each: record | {"run": run} for each, record in records.items()}
-                peers_results.add(Path(path), setting, link, name, dated, planning)
-            gc.collect()
-
-
-def heats(workload: Workload, names: list[str]) -> Iterator[list[str]]:
-    # A trained weight brings a gradient and AdamW's two moments.
-    own_bytes = sum(each.nbytes * (4 if each.requires_grad else 1) for each in workload.model.parameters())
-    size = 2 * max(1, HEAT_BYTES // (2 * own_bytes * dist.get_world_size()))
-    return (names[start : start + size] for start in range(0, len(names), size))
-
-
-def planning_seconds(workload: Workload) -> float:
-    """Profiling, measuring the links and planning: all of a Trainer's set-up but placing the weights."""
-    from shardwise.setup.arguments import TrainerArguments
-    from shardwise.setup.planning import choose_plan
-
-    optimizer = workload.optimizer(workload.model.parameters())
-    arguments = TrainerArguments(workload.model, optimizer, workload.loss, workload.batches[0])
-    return timed(lambda: choose_plan(arguments))[0]
+    A heat holds the contenders that fit memory together. Every repeat runs every heat, so any two
+    contenders are paired, though less closely across heats.
+    """
+    lanes = [{name: Lane(build, batches) for name, build in heat.items()} for heat in heats] or [{}]
+    refused: Records = {}
+    start = time.perf_counter()
+    heat_orders = balanced_orders(lanes)
+    for repeat in count():
+        began = _seconds_since(start)
+        _run_repeat(next(heat_orders), repeat, effort, refused)
+        running = {name: lane for heat in lanes for name, lane in heat.items()}
+        yield refused | {name: lane.record() for name, lane in running.items()}
+        now = _seconds_since(start)
+        if not running or (repeat + 1 >= FEWEST_REPEATS and now + (now - began) > effort.seconds):
+            return
+        if repeat + 1 >= FEWEST_REPEATS_TO_SETTLE and _is_settled(list(running.values()), effort.margin):
+            return
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
-    from_every_rank(None)
+    """The seconds that `work` takes on the slowest rank, and its result."""
+    _synchronize()
+    world().exchange("start", None)
     start = time.perf_counter()
     result = work()
+    _synchronize()
+    return _seconds_since(start), result
+
+
+def _run_repeat(heats: list[dict[str, Lane]], repeat: int, effort: Effort, refused: Records) -> None:
+    """The first heat goes on while its time lasts, and the others take as many rounds, to be paired."""
+    rounds, seconds = effort.rounds, REPEAT_SHARE * effort.seconds / len(heats)
+    for lanes in heats:
+        # Who is built first gets other memory, so that order is balanced too.
+        for name in next(islice(balanced_orders(list(lanes)), repeat, None)):
+            try:
+                lanes[name].start_repeat(effort.turn_seconds)
+            except LayoutError as error:
+                refused[name] = {"refused": str(error)}
+                del lanes[name]
+        if lanes:
+            rounds, seconds = _run_rounds(list(lanes.values()), rounds, seconds, seed=repeat + 1), inf
+        for lane in lanes.values():
+            lane.end_repeat()
+        gc.collect()
+
+
+def _run_rounds(lanes: list[Lane], most: int, seconds: float, seed: int) -> int:
+    """Returns how many it ran. They come in twos: an order, and its reverse."""
+    start, orders, rounds = time.perf_counter(), balanced_orders(lanes, seed), 0
+    while rounds == 0 or (rounds < most and _seconds_since(start) < seconds):
+        for lane in (*next(orders), *next(orders)):
+            lane.take_turn()
+        rounds += 2
+    return rounds
+
+
+def _is_settled(lanes: list[Lane], margin: float) -> bool:
+    pairs = combinations([lane.step_seconds for lane in lanes], 2)
+    return all(paired_ratio(*pair).margin <= margin for pair in pairs)
+
+
+def _seconds_since(start: float) -> float:
+    """The same on all ranks, so that all decide alike."""
+    return max(world().exchange("clock", time.perf_counter() - start))
+
+
+def _synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
-    return max(from_every_rank(time.perf_counter() - start)), result
-
-
-def from_every_rank(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, group=_control_group())
-    return values
-
-
-def join() -> None:
-    dist.init_process_group("nccl" if shardwise.device().type == "cuda" else "gloo")
-
-
-def device_name() -> str:
-    return torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU process with one thread"
-
-
-@cache
-def _control_group() -> dist.ProcessGroup:
-    return dist.new_group(backend="gloo")
-
-
-if __name__ == "__main__":
-    answer(race_all)
-    dist.destroy_process_group()
