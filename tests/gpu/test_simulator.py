@@ -2,7 +2,11 @@
 
 import copy
 import inspect
+import os
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +14,20 @@ import torch.distributed as dist
 from torch import nn
 
 simgpu = pytest.importorskip("simgpu")
+
+
+@pytest.mark.parametrize(
+    ("cuda_version", "reason"), [("13.0", "torch 2.13.0 is a GPU build"), (None, "there is no g++")]
+)
+def test_says_why_it_cannot_be_built(tmp_path, cuda_version, reason):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").touch()
+    (tmp_path / "torch/version.py").write_text(f"__version__, cuda = '2.13.0', {cuda_version!r}")
+    script = Path(__file__).parents[1] / "simulated_gpu/build_libraries.py"
+    variables = os.environ | dict.fromkeys(["PYTHONPATH", "PATH", "XDG_CACHE_HOME"], str(tmp_path))
+    build = subprocess.run([sys.executable, script], env=variables, capture_output=True, text=True)
+    assert build.returncode == 1
+    assert f"Simulated GPUs cannot be had: {reason}" in build.stderr
 
 
 def test_catches_a_missing_wait(ranks):
