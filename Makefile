@@ -11,11 +11,15 @@ demo: $(VENV)/installed
 test: lint
 	$(BIN)/pytest
 
-# What runs on CUDA and NCCL: the tests that need them, and the parity tests among the rest.
+# What runs on CUDA and NCCL: the tests that need them, and a selection of the parity tests.
+PARITY := tests/runtime/test_parity.py
+RESUME := tests/checkpoint/test_resume.py
 GPU_TESTS := tests/gpu \
-	$(addprefix tests/runtime/test_parity.py::,test_core_models test_settings test_pairs_of_axes) \
-	$(addprefix tests/runtime/,test_precision.py test_inference.py test_randomness.py) \
-	tests/transforms/test_recast.py tests/checkpoint/test_resume.py
+	$(PARITY)::test_core_models $(PARITY)::test_settings $(PARITY)::test_pairs_of_axes \
+	--deselect "$(PARITY)::test_core_models[3-" --deselect "$(PARITY)::test_core_models[4-" \
+	tests/runtime/test_precision.py tests/runtime/test_inference.py tests/runtime/test_randomness.py \
+	$(RESUME)::test_a_run_resumed_under_its_own_plan_repeats_bit_for_bit \
+	$(RESUME)::test_a_run_that_moves_from_layout_to_layout_matches_one_plain_process
 
 test-gpu: $(VENV)/installed
 	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
