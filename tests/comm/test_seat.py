@@ -37,6 +37,10 @@ def test_a_batch_script_without_srun_is_one_process():
     assert read_seat({"SLURM_JOB_ID": "81", "SLURM_NTASKS": "16", "SLURM_PROCID": "0"}) == Seat()
 
 
+def test_a_step_of_one_task_is_one_process():
+    assert read_seat(SRUN | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}) == Seat()
+
+
 def test_a_launcher_under_srun_overrides_slurm():
     seat = read_seat(SRUN | {"RANK": "1", "WORLD_SIZE": "4"})
     assert (seat.rank, seat.size) == (1, 4)

@@ -32,7 +32,12 @@ def test_torchrun():
     check(json.loads(out), devices=2)
 
 
-def test_spawn():
+@pytest.mark.parametrize("under_srun", [False, True])
+def test_spawn(monkeypatch, under_srun):
+    one_task = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": 1, "STEP_NUM_NODES": 1}
+    one_task |= {"STEP_NODELIST": "localhost", "PROCID": 0, "NODEID": 0, "LOCALID": 0}
+    for name, value in one_task.items() if under_srun else ():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
     check(shardwise.spawn(training.train, "fsdp=2", devices=2), devices=2)
 
 

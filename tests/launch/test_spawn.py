@@ -6,7 +6,7 @@ import pytest
 import shardwise
 from shardwise.comm.errors import RemoteTraceback
 from shardwise.comm.world import world
-from shardwise.errors import InputError
+from shardwise.errors import InputError, ShardwiseWarning
 from tests.launch.jobs import finish, started
 
 CELL = """
@@ -59,6 +59,14 @@ def test_a_ranks_error_keeps_its_class_and_the_caller_its_streams_and_handlers(c
 
 def test_inside_a_job_it_runs_on_that_jobs_ranks(ranks):
     assert ranks(2, lambda: shardwise.spawn(lambda base: base + world().rank, 10)) == [10, 10]
+
+
+def test_a_job_of_another_size_than_was_asked_for_gets_a_warning(ranks):
+    def spawn_two():
+        with pytest.warns(ShardwiseWarning, match="asked for 2 devices, but ran on the 1 of the job"):
+            return shardwise.spawn(lambda: world().size, devices=2)
+
+    assert ranks(1, spawn_two) == [1]
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,10 @@ class Seat:
 def read_seat(variables: Mapping[str, str] = os.environ) -> Seat:
     if "RANK" in variables and "WORLD_SIZE" in variables:
         return _torchrun_seat(variables)
-    # A batch script sees SLURM_NTASKS too, but is one process. Only srun sets the step's count.
-    # So is the shell of `srun --pty`, whose other tasks never run the script.
-    if {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID"} <= variables.keys() and "SLURM_PTY_PORT" not in variables:
+    # These are one process, free to start ranks of its own: a batch script (which sees SLURM_NTASKS, but
+    # not the step's count), a step of one task, and the shell of `srun --pty`.
+    is_task = "SLURM_PROCID" in variables and "SLURM_PTY_PORT" not in variables
+    if is_task and variables.get("SLURM_STEP_NUM_TASKS", "1") != "1":
         return _slurm_seat(variables)
     return Seat()
 

@@ -60,7 +60,7 @@ def spawn(fn: Callable[..., T], *args: Any, devices: int | None = None) -> T:
 def _run_in_place(fn: Callable[..., T], args: tuple[Any, ...], devices: int | None) -> T:
     result = fn(*args)
     ranks = world()
-    if ranks.rank == 0 and ranks.size > 1 and devices not in (None, ranks.size):
+    if ranks.rank == 0 and devices not in (None, ranks.size):
         message = f"spawn was asked for {devices} devices, but ran on the {ranks.size} of the job around it."
         warnings.warn(message, ShardwiseWarning, stacklevel=3)
     with ranks.deadline(FOREVER_SECONDS):
