@@ -33,6 +33,7 @@ def shardwise_run(monkeypatch, capfd, tmp_path):
         ("--devices 0 empty.py", "0 is not a number of devices"),
         ("--layout fdsp=2 empty.py", "Did you mean fsdp?"),
         ("--layout plan.json empty.py", "The plan file plan.json does not exist"),
+        ("--log-dir empty.py empty.py", "The logs cannot be written to empty.py"),
         ("--hosts 2 empty.py", "needs --host-rank and --rendezvous"),
         ("--hosts 2 --host-rank 2 empty.py", "--host-rank 2 is not among --hosts 2"),
         ("--hosts 2 --host-rank 0 --rendezvous localhost empty.py", "is not HOST:PORT"),

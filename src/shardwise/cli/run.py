@@ -16,6 +16,9 @@ def command(
     max_restarts: Annotated[
         int, typer.Option(metavar="N", min=0, help="Start the script again after a failure, up to N times.")
     ] = 0,
+    log_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Also append each rank's output to DIR/rankN.log.")
+    ] = None,
     hosts: Hosts = 1,
     host_rank: HostRank = None,
     rendezvous: Rendezvous = None,
@@ -27,6 +30,7 @@ def command(
         devices=devices,
         layout=layout,
         max_restarts=max_restarts,
+        log_dir=log_dir,
         hosts=hosts,
         host_rank=host_rank,
         rendezvous=rendezvous,

@@ -56,12 +56,13 @@ class Agent(SimpleElasticAgent):
         seed: int,
         hosts: Hosts,
         folder: Path,
+        log_dir: Path | None,
         signals: Sequence[int],
     ) -> None:
         self.meeting = Meeting(hosts, seed, self._check_for_end)
         self.processes: Processes | None = None
         self._command, self._variables, self._max_restarts = command, variables, max_restarts
-        self._hosts, self._folder, self._signals = hosts, folder, signals
+        self._hosts, self._folder, self._log_dir, self._signals = hosts, folder, log_dir, signals
         super().__init__(
             WorkerSpec(
                 role="default",
@@ -77,7 +78,7 @@ class Agent(SimpleElasticAgent):
         folder = self._folder / f"attempt{self.meeting.attempt}"
         folder.mkdir()
         self._hosts.post(cause=None)  # Only now has every host read the last attempt's.
-        processes = self.processes = Processes(folder)
+        processes = self.processes = Processes(folder, self._log_dir)
         return {
             worker.local_rank: processes.start(
                 worker.global_rank, self._command, self._variables_of(worker, worker_group)

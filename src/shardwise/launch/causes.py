@@ -41,6 +41,11 @@ def death(rank: int, exit_code: int) -> Cause:
             " If nobody sent that, the host ran out of memory (`dmesg` would say so): "
             "set a lower memory_limit, or use fewer devices or loader workers on this host."
         )
+    elif exit_code == -signal.SIGBUS:
+        hint = (
+            " The usual cause is a full /dev/shm, which NCCL and loader workers use: start Docker with "
+            "--shm-size=1g or --ipc=host."
+        )
     return Cause(f"Rank {rank} was killed by {name}.{hint}", rank=rank)
 
 

@@ -33,6 +33,7 @@ def run_job(
     seed: int,
     venue: Venue,
     max_restarts: int = 0,
+    log_dir: Path | None = None,
 ) -> Failure | None:
     """`module` must call `run_rank`. No process is left when this returns or raises."""
     devices = count_devices(devices)
@@ -51,6 +52,7 @@ def run_job(
             seed=seed,
             hosts=hosts,
             folder=Path(folder),
+            log_dir=log_dir,
             signals=signals,
         )
         try:

@@ -1,19 +1,16 @@
 """The ranks of this host, as processes."""
 
-import codecs
 import contextlib
 import os
 import signal
 import subprocess
-import sys
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, TextIO
 
 from shardwise.launch.causes import Cause, death, first_cause
+from shardwise.launch.output import Output
 from shardwise.launch.reports import Report, read_report
 
 FOLDER_VARIABLE = "SHARDWISE_JOB_FOLDER"
@@ -28,30 +25,28 @@ REAP_SECONDS = 10.0
 class Processes:
     """Each leads a process group, so that what it starts (loader workers) ends with it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, log_dir: Path | None) -> None:
         self.reports: dict[int, Report] = {}
-        self._folder = folder
+        self._folder, self._log_dir = folder, log_dir
         self._deaths: dict[int, Cause] = {}
         self._by_rank: dict[int, subprocess.Popen[bytes]] = {}
-        self._relays: list[threading.Thread] = []
+        self._outputs: dict[int, Output] = {}
         self._lifeline = list(os.pipe())
 
     def start(self, rank: int, command: Sequence[str], variables: Mapping[str, str]) -> int:
         own = {FOLDER_VARIABLE: str(self._folder), LIFELINE_VARIABLE: str(self._lifeline[0])}
+        output = self._outputs[rank] = Output(rank, self._log_dir)
         process = subprocess.Popen(
             command,
             env={**os.environ, **variables, **own},
             stdin=None if rank == 0 else subprocess.DEVNULL,
-            stdout=_outlet(sys.stdout, sys.__stdout__) if rank == 0 else subprocess.DEVNULL,
-            stderr=_outlet(sys.stderr, sys.__stderr__),
+            stdout=output.stdout,
+            stderr=output.stderr,
             pass_fds=self._lifeline[:1],
             start_new_session=True,
         )
         self._by_rank[rank] = process
-        for pipe, stream in ((process.stdout, sys.stdout), (process.stderr, sys.stderr)):
-            if pipe is not None:
-                self._relays.append(threading.Thread(target=_relay, args=(pipe, stream), daemon=True))
-                self._relays[-1].start()
+        output.relay(process)
         return process.pid
 
     def have_ended(self) -> bool:
@@ -92,8 +87,12 @@ class Processes:
         for process in self._by_rank.values():
             _signal_group(process, signal.SIGKILL)
         self.wait(REAP_SECONDS)
-        for relay in self._relays:
-            relay.join(timeout=1)
+        for rank, output in self._outputs.items():
+            output.finish()
+            if rank in self._deaths:
+                output.log(f"{self._deaths[rank].message}\n".encode())
+            elif report := read_report(self._folder, rank):
+                output.log(report.error.traceback.encode(errors="backslashreplace"))
         while self._lifeline:
             os.close(self._lifeline.pop())
 
@@ -101,19 +100,3 @@ class Processes:
 def _signal_group(process: "subprocess.Popen[bytes]", number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, number)
-
-
-def _outlet(stream: TextIO | None, original: TextIO | None) -> int | None:
-    """A notebook shows only what is written to its own streams, so there the output is passed on."""
-    if stream is None:
-        return None
-    stream.flush()
-    return None if stream is original else subprocess.PIPE
-
-
-def _relay(pipe: IO[bytes], stream: TextIO) -> None:
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    with pipe:
-        while data := os.read(pipe.fileno(), 2**16):
-            stream.write(decoder.decode(data))
-            stream.flush()

@@ -5,6 +5,7 @@ import secrets
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from tempfile import TemporaryFile
 from types import ModuleType
 
 from shardwise.errors import InputError
@@ -26,6 +27,7 @@ def run_script(
     hosts: int | None = None,
     host_rank: int | None = None,
     rendezvous: str | None = None,
+    log_dir: str | None = None,
 ) -> int:
     """Returns the exit status, having shown the first cause of a failure.
 
@@ -38,6 +40,7 @@ def run_script(
     variables = {"SHARDWISE_SHOW_PLAN": "1"} if takeover is None else {TAKEOVER_VARIABLE: takeover}
     if layout is not None:
         variables["SHARDWISE_LAYOUT"] = _checked_layout(layout)
+    logs = None if log_dir is None else _made_log_dir(log_dir)
 
     from shardwise.launch.job import run_job  # Bad usage is refused before the wait for torch.
 
@@ -49,6 +52,7 @@ def run_script(
         seed=secrets.randbits(32),
         venue=venue,
         max_restarts=max_restarts,
+        log_dir=logs,
     )
     if failure is None:
         return 0
@@ -89,6 +93,18 @@ def execute_script(script: str, args: Sequence[str]) -> None:
             f"{script} ended without building a shardwise.Trainer, so there was nothing to spread over the "
             "devices. Build one on every rank: trainer = shardwise.Trainer(model, optimizer, loss, example)."
         )
+
+
+def _made_log_dir(text: str) -> Path:
+    folder = Path(text).absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"The logs cannot be written to {text}: {error.strerror}. Give --log-dir a folder that can be."
+        ) from None
+    return folder
 
 
 def _checked_layout(text: str) -> str:
