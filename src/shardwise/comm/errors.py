@@ -8,6 +8,7 @@ import cloudpickle
 import torch.distributed as dist
 
 from shardwise.comm import unpickling
+from shardwise.comm.nccl_errors import is_nccl_error, is_nccls_own_fault
 from shardwise.errors import RankError
 
 _GLOO_FAILURES = ("gloo/transport", "Application timeout caused pair closure")
@@ -19,6 +20,8 @@ class LostContactError(RankError):
 
 
 def is_lost_contact(error: BaseException) -> bool:
+    if is_nccl_error(error):
+        return not is_nccls_own_fault(error)
     if isinstance(error, LostContactError | dist.DistError):
         return True
     return isinstance(error, RuntimeError) and any(mark in str(error) for mark in _GLOO_FAILURES)

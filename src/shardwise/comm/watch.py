@@ -40,6 +40,11 @@ class Watch:
         self._verdict = self._verdict or self._find_verdict(label, seconds)
         return LostContactError(self._verdict)
 
+    def tell(self, verdict: str) -> str:
+        """Of a failure on this rank. The ranks that wait for this one then give the same reason."""
+        self._verdict = self._verdict or verdict
+        return verdict
+
     def stop(self, *, linger: bool) -> None:
         """Tells the others how the script ended. `linger` gives its last messages time to cross a network."""
         if os.getpid() != self._pid:

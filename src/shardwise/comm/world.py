@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardwise.comm import join, unpickling
+from shardwise.comm import join, nccl_errors, unpickling
 from shardwise.comm.blame import SAME_CALLS, name_ranks
-from shardwise.comm.errors import PackedError, is_lost_contact
+from shardwise.comm.errors import LostContactError, PackedError, RemoteTraceback, is_lost_contact
 from shardwise.comm.exchange import Exchange
 from shardwise.comm.network import allow_many_sockets
 from shardwise.comm.seat import read_seat
@@ -87,9 +87,18 @@ class World:
         try:
             yield
         except RuntimeError as error:
-            if self._watch is None or not is_lost_contact(error):
+            if self._watch is None:
                 raise
-            raise self._watch.explain(*self._watch.call or (label, self.timeout_seconds)) from error
+            label, seconds = self._watch.call or (label, self.timeout_seconds)
+            if nccl_errors.is_nccls_own_fault(error):
+                rank = error.__cause__.rank if isinstance(error.__cause__, RemoteTraceback) else self.rank
+                raise RankError(self._watch.tell(nccl_errors.describe(error, rank, label))) from error
+            if not is_lost_contact(error):
+                raise
+            verdict = self._watch.explain(label, seconds)
+            if nccl_errors.is_nccl_error(error):
+                verdict = LostContactError(f"{verdict}\n{nccl_errors.describe(error, self.rank, label)}")
+            raise verdict from error
 
     def reduce(self, label: str, value: T, combine: Callable[[T, T], T]) -> T:
         """Every rank's `value`, combined in rank order. All get the same bits, in log2(size) rounds.
