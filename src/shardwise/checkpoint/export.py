@@ -32,8 +32,8 @@ def export_weights(
         finally:
             deque(tensors, maxlen=0)  # Also after a failed write: the other ranks are still sending.
 
-    world.exchange("export", None)
-    with world.deadline(FOREVER_SECONDS):  # The others wait while a large file reaches the disk.
+    world.barrier("export")
+    with world.deadline(FOREVER_SECONDS):  # The others wait while each tensor reaches the disk.
         world.together("export", write)
 
 

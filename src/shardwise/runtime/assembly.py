@@ -20,10 +20,14 @@ class _Offer(NamedTuple):
 
 
 class Assembly:
-    """All ranks build it, and then ask for the same tensors in the same order."""
+    """All ranks build it, and then ask for the same tensors in the same order.
+
+    A collective's timeout runs from when it is queued. So the ranks meet on the host before each tensor, and
+    none queues its part while another is still writing the last one to a disk.
+    """
 
     def __init__(self, label: str, team: Team, helds: Iterable[Held]) -> None:
-        self._team = team
+        self._label, self._team = label, team
         self._mine = {held.name: held for held in helds}
         rank = team.world.rank
         mine = {name: _Offer(rank, x.piece, x.tensor.dtype, x.primary) for name, x in self._mine.items()}
@@ -48,9 +52,13 @@ class Assembly:
             return whole if is_wanted else None
         is_lacking = is_wanted and whole is None
         to_idle = len(ranks) > len(team.working_ranks)
+        own = mine.tensor.detach().to(team.device).contiguous() if mine is not None and mine.primary else None
+        if team.device.type == "cuda":
+            torch.cuda.synchronize(team.device)
+        team.world.barrier(f"{self._label} (to gather a tensor)")
         for offer in (offer for offer in self._offers[name] if offer.primary):
-            if mine is not None and offer.rank == team.world.rank:
-                part = mine.tensor.detach().to(team.device).contiguous()
+            if own is not None and offer.rank == team.world.rank:
+                part = own
             else:
                 part = torch.empty(offer.piece.shape, dtype=offer.dtype, device=team.device)
             team.broadcast(part, offer.rank, to_idle=to_idle)
