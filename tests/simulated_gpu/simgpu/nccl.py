@@ -20,6 +20,7 @@ _REDUCTIONS = {
 def install():
     distributed_c10d.ProcessGroupNCCL, distributed_c10d._NCCL_AVAILABLE = ProcessGroupNCCL, True
     distributed_c10d.Backend.backend_capability["gloo"] = ["cpu"]  # So that gloo refuses device tensors.
+    torch.distributed.Logger.set_runtime_stats_and_log = lambda _: None  # DDP's timer needs a CUDA build.
     # torch reads these when a call fails.
     torch._C._nccl_version, torch._C._nccl_version_suffix = lambda: 2 << 32 | 28 << 16, lambda: b""
 
