@@ -32,7 +32,7 @@ test-gpu: $(VENV)/installed
 
 # It takes the machine's own Python and torch, and installs nothing.
 gpu-report:
-	PYTHONPATH=src $(PYTHON) benchmarks/gpu_report.py $(OPTIONS)
+	PYTHONPATH=src:benchmarks $(PYTHON) -m gpu_report $(OPTIONS)
 
 wheel:
 	PYTHON=$(PYTHON) TORCH="$(TORCH)" .ci/check-install

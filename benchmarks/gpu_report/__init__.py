@@ -1,0 +1,1 @@
+"""`make gpu-report`: parity, a race and the planner's predictions, on a machine's own GPUs."""
