@@ -100,6 +100,13 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def forget_gradient_accumulator(parameter: torch.Tensor) -> None:
+    """Later uses get an autograd node of their own. torch makes a new one when a leaf's type changes."""
+    data = parameter.data
+    parameter.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+    parameter.data = data
+
+
 def cast_source(tensor: torch.Tensor) -> torch.Tensor | None:
     """The contiguous leaf whose plain cast, or that of its transpose, `tensor` is a view of."""
     copy = tensor if tensor._base is None else tensor._base

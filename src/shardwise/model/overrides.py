@@ -11,14 +11,19 @@ _ABSENT = object()
 
 
 def override(undo: ExitStack, holder: object, name: str, value: object) -> None:
-    """Sets an attribute on one instance, until `undo` is closed."""
+    """Sets an attribute on one instance, until `undo` is closed. One that others set meanwhile stays."""
     attributes = vars(holder)
     before = attributes.get(name, _ABSENT)
     attributes[name] = value
-    if before is _ABSENT:
-        undo.callback(attributes.pop, name)
-    else:
-        undo.callback(attributes.__setitem__, name, before)
+
+    @undo.callback
+    def take_back() -> None:
+        if attributes.get(name, _ABSENT) is not value:
+            return
+        if before is _ABSENT:
+            del attributes[name]
+        else:
+            attributes[name] = before
 
 
 def divide_counts(undo: ExitStack, model: nn.Module, pair: Pair, degree: int, index: int) -> None:

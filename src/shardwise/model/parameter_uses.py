@@ -9,12 +9,11 @@ from torch import Tensor
 from shardwise.model.crossings import Crossings
 from shardwise.model.trace import Node, Trace
 from shardwise.model.workload import Workload
+from shardwise.spec.gathers import UNITS_IN_FLIGHT
 from shardwise.spec.structure import Weight
 
 _MOST_GATHERS = 8
 """A unit that is called more often is a loop's body, and gathering it for each call would take too long."""
-_UNITS_IN_FLIGHT = 2
-"""`fsdp` holds the running unit and the next one anyway."""
 _TYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -38,6 +37,8 @@ def describe_parameters(workload: Workload, traced: Trace, crossings: Crossings)
             likes = workload.units[traced.calls[call.repeats].unit].parameters()
             cast |= {x for x, like in zip(own, likes, strict=True) if names[like] in cast and not readers[x]}
     units = _gathering_units(parameters, traced, calls, segments)
+    # Autograd would add the gradients of one parameter's uses in 16 bits, where autocast's are added in 32.
+    cast -= {name for name in cast if name not in units and len(segments[name]) > 1}
     for name, parameter in parameters.items():
         master_bytes = workload.policy.master_dtype(parameter).itemsize
         yield Weight(
@@ -67,7 +68,8 @@ def _is_only_autocast(name: str, readers: list[Node], workload: Workload, traced
     if not policy.rules.autocast or name in traced.dtypes_read:
         return False
     uses = [node for node in readers if not (node.outputs and node.outputs[0].weight == name)]
-    return bool(uses) and all(
+    is_once_a_call = len({node.call for node in uses}) == len(uses) > 0
+    return is_once_a_call and all(
         node.operator == "aten._to_copy"
         and (node.inputs[0].dtype, node.outputs[0].dtype) == (torch.float32, policy.half_dtype)
         for node in uses
@@ -91,6 +93,6 @@ def _gathering_units(
     for name, unit in units.items():
         sizes[unit] += parameters[name].numel()
     repeated = {name for name in units if len(segments[name]) > 1}
-    if sum(parameters[x].numel() for x in repeated) > _UNITS_IN_FLIGHT * max(sizes.values(), default=0):
+    if sum(parameters[x].numel() for x in repeated) > UNITS_IN_FLIGHT * max(sizes.values(), default=0):
         return units
     return {name: unit for name, unit in units.items() if name not in repeated}

@@ -28,8 +28,7 @@ class PrecisionPolicy:
     def __init__(self, precision: Precision, roots: Sequence[nn.Module]) -> None:
         self.rules = POLICIES[precision]
         self.half_dtype = HALF_DTYPES[self.rules.half] if self.rules.half else None
-        self._modules = [module for root in roots for module in root.modules()]
-        self._norms = [module for module in self._modules if _has_running_statistics(module)]
+        self._norms = [module for module in nn.ModuleList(roots).modules() if _has_running_statistics(module)]
 
     def compute_dtype(self, parameter: Tensor) -> torch.dtype:
         if self.rules.autocast:
@@ -51,10 +50,10 @@ class PrecisionPolicy:
         return torch.autocast(device.type, self.half_dtype, cache_enabled=False)
 
     @contextmanager
-    def casts(self) -> Iterator[None]:
-        """Adds to the modules the casts that the precision needs, and torch does not make."""
+    def casts(self, roots: Sequence[nn.Module]) -> Iterator[None]:
+        """Adds to these modules the casts that the precision needs, and torch does not make."""
         with ExitStack() as undo:
-            for module in self._modules:
+            for module in nn.ModuleList(roots).modules():
                 if self.rules.autocast and (names := _expert_matrices(module)):
                     forward = partial(_run_experts, module, names, module.forward)
                     vars(forward)["__wrapped__"] = module.forward

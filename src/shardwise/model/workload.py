@@ -159,7 +159,7 @@ class Workload:
             undo.enter_context(self.training_setup())
             undo.enter_context(self.caches_off())
             undo.enter_context(self.policy.mixed_types_explained())
-            undo.enter_context(self.policy.casts())
+            undo.enter_context(self.policy.casts((self.model, *self.frozen)))
             undo.callback(setattr, self, "_away", self._away)
             self._away = dict(self._away)
             for root in (self.model, *self.frozen):

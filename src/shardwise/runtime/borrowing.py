@@ -24,7 +24,7 @@ def run_borrowing(label: str, whole: WholeModel, team: Team, work: Callable[[], 
     def fetch(weight: Tensor) -> Tensor:
         values = serve_round(absent[weight])[absent[weight]]
         assert values is not None
-        return values
+        return values.to(weight.dtype)
 
     try:
         with Lending(absent, fetch):

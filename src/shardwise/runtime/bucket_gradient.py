@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from shardwise.comm.groups import Group, Work
-from shardwise.runtime.bucket_weights import BucketWeights, FlatWeights
+from shardwise.runtime.bucket_weights import BucketWeights
 from shardwise.runtime.buckets import Member
 from shardwise.runtime.team import Team
 
@@ -18,21 +18,32 @@ class BucketGradient:
         self._team = team
         self._last_groups = [holders, *([team.tp] if bucket.kind.role == "partial" else [])]
         self.is_summed = team.layout.replicas > 1 or any(group.size > 1 for group in self._last_groups)
-        """Otherwise the gradients stay where autograd leaves them."""
-        self._sum = self._allocate(len(bucket.stored) if self.is_summed else 0).zero_()
+        """Otherwise each gradient stays a tensor of its own."""
+        self.is_widened = bucket.kind.compute_dtype != bucket.kind.dtype
+        """Autograd's gradients have 16 bits, and are added up in the masters' 32."""
+        self._stepped = {x: held.tensor for x, held in weights.optimized.items()}
+        # A shard is made anew in each step, so that a forward has its room.
+        self._sum = self._allocate(len(bucket.stored) * (self.is_summed and not bucket.is_sharded)).zero_()
         self._whole = None if bucket.is_sharded else self._sum
         self._scattering: tuple[Work, Tensor] | None = None
-        self._has_sum = False
         self._summing = Work()
         self._adopted: set[Member] = set()
         self._used = 0
 
     def adopt(self, member: Member) -> None:
-        """Moves a new gradient into the bucket. Autograd adds later ones to it there."""
-        if member not in self._adopted and member.weight.grad is not None:
-            self._adopted.add(member)
-            self._used |= 1 << member.number
-            member.weight.grad = member.view(self._whole_gradient()).copy_(member.weight.grad)
+        """Moves a new gradient into the bucket. Unless it is widened, autograd adds later ones to it there."""
+        gradient, is_first = member.weight.grad, member not in self._adopted
+        if gradient is None or not (is_first or self.is_widened):
+            return
+        self._adopted.add(member)
+        self._used |= 1 << member.number
+        if self.is_summed:
+            total = member.view(self._whole_gradient())
+            (total.copy_ if is_first else total.add_)(gradient)
+            member.weight.grad = None if self.is_widened else total
+        else:
+            master, member.weight.grad = self._stepped[member], None
+            master.grad = gradient.to(master.dtype) if master.grad is None else master.grad.add_(gradient)
 
     def start_scatter(self) -> None:
         whole = self._complete()
@@ -46,8 +57,8 @@ class BucketGradient:
             work, whole = self._scattering
             work.wait()
             mine = whole[self.bucket.stored.start : self.bucket.stored.stop]
-            (self._sum.add_ if self._has_sum else self._sum.copy_)(mine)
-            self._scattering, self._has_sum = None, True
+            self._sum = self._sum.add_(mine) if len(self._sum) else mine.clone()
+            self._scattering = None
 
     def start_sum(self) -> None:
         """Over `dp`, once no backward of this step can add to the bucket."""
@@ -59,15 +70,13 @@ class BucketGradient:
     def finish_sum(self) -> None:
         self._summing.wait()
         for group in self._last_groups:
-            group.all_reduce(
-                self._part(self.bucket.dp_chunk) if self.bucket.divides_update else self._sum
-            ).wait()
+            group.all_reduce(self._part(self.bucket.updated)).wait()
 
     def used(self) -> int:
         """A bit for each weight that has had a gradient on this rank."""
         if self.is_summed:
             return self._used
-        return sum(1 << member.number for member in self.bucket.members if member.weight.grad is not None)
+        return sum(1 << member.number for member, each in self._stepped.items() if each.grad is not None)
 
     def parts_for_norm(self) -> list[Tensor]:
         """Over all ranks, these cover each element once."""
@@ -77,28 +86,27 @@ class BucketGradient:
         if self.is_summed:
             flat = self._part(chunk)
             return [part[1] for member in members if (part := member.within(chunk, flat))]
-        gradients = (member.weight.grad for member in members if member.weight.grad is not None)
+        gradients = (each.grad for each in self._stepped.values() if each.grad is not None)
         return [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
 
     def hand_to_optimizer(self, used: int) -> None:
         """A weight that no rank used keeps `grad=None`, so that decay and momentum leave it alone."""
-        if isinstance(self._weights, FlatWeights):
-            flat = self._part(self._weights.updated)
-            for member, run in self._weights.runs.items():
-                if used >> member.number & 1 and (part := member.within(self._weights.updated, flat)):
-                    run.tensor.grad = part[1]
-        elif self.is_summed:
-            for member in self.bucket.members:
-                if used >> member.number & 1 and member not in self._adopted:
-                    member.weight.grad = member.view(self._sum)
+        if not self.is_summed:
+            return
+        flat = self._part(self.bucket.updated)
+        for member, held in self._weights.optimized.items():
+            if used >> member.number & 1 and (part := self.bucket.updated_part(member, flat)):
+                held.tensor.grad = part[1]
 
     def clear(self) -> None:
         for member in self.bucket.members:
             member.weight.grad = None
-        for run in self._weights.runs.values() if isinstance(self._weights, FlatWeights) else ():
-            run.tensor.grad = None
+        for held in self._weights.optimized.values():
+            held.tensor.grad = None
         self._adopted.clear()
-        self._used, self._has_sum = 0, False
+        self._used = 0
+        if self.bucket.is_sharded:
+            self._sum = self._allocate(0)
 
     def _complete(self) -> Tensor:
         whole = self._whole_gradient()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.model.outline import TensorSpec
+from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.splits import Splits
 from shardwise.model.workload import Workload
 from shardwise.runtime.team import Team
@@ -22,12 +23,15 @@ _ALIGNMENT_BYTES = 64
 
 class Kind(NamedTuple):
     dtype: torch.dtype
+    """The master type, in which the weights are stored and updated, and their gradients summed."""
+    compute_dtype: torch.dtype
+    """What forward is given, and so what `fsdp` gathers."""
     trainable: bool
     stages: tuple[int, ...]
     role: Literal["whole", "divided", "partial"]
     """Under `tp`. A partial weight is whole, but each rank computes only a part of its gradient."""
-    call: int | None
-    """Under `fsdp`, the one call for which the weights are gathered. None gathers them for a whole step."""
+    calls: tuple[int, ...]
+    """Under `fsdp`, the calls of one unit for which the weights are gathered. With none, for a whole step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +73,13 @@ class Bucket:
         self.stored = _chunk(range(self.length), layout.fsdp, place.fsdp)
         self.dp_chunk = _chunk(self.stored, layout.dp, place.dp)
         """The part of `stored` that this rank updates under `zero`, and always takes the norm of."""
+        self.updated = self.dp_chunk if self.divides_update else self.stored
+
+    def updated_part(self, member: Member, flat: Tensor) -> tuple[Piece, Tensor] | None:
+        """A member's part of `flat`, which stores `updated`. It keeps its shape where that is all of it."""
+        if self.is_sharded or self.divides_update:
+            return member.within(self.updated, flat)
+        return member.piece, member.view(flat)
 
 
 def make_buckets(workload: Workload, structure: Structure, splits: Splits, team: Team) -> list[Bucket]:
@@ -78,8 +89,8 @@ def make_buckets(workload: Workload, structure: Structure, splits: Splits, team:
     first_use = {weight.name: min(weight.segments, default=-1) for weight in structure.weights}
     names_by_kind: dict[Kind, list[str]] = defaultdict(list)
     for weight in sorted(structure.weights, key=lambda weight: first_use[weight.name])[::-1]:
-        dtype = workload.master_type(parameters[weight.name])
-        names_by_kind[_kind(weight, dtype, splits, team)].append(weight.name)
+        kind = _kind(weight, parameters[weight.name], workload.policy, splits, team)
+        names_by_kind[kind].append(weight.name)
 
     def member(name: str, kind: Kind, start: int) -> Member:
         weight = parameters[name]
@@ -92,7 +103,7 @@ def make_buckets(workload: Workload, structure: Structure, splits: Splits, team:
         members: list[Member] = []
         for name in names:
             start = _round_up(members[-1].items.stop, _alignment(kind)) if members else 0
-            if members and kind.call is None and start * kind.dtype.itemsize >= team.plan.bucket_bytes:
+            if members and not kind.calls and start * kind.dtype.itemsize >= team.plan.bucket_bytes:
                 yield Bucket(kind, members, team)
                 members, start = [], 0
             members.append(member(name, kind, start))
@@ -102,7 +113,7 @@ def make_buckets(workload: Workload, structure: Structure, splits: Splits, team:
     return sorted(buckets, key=lambda bucket: -first_use[bucket.members[-1].name])
 
 
-def _kind(weight: Weight, dtype: torch.dtype, splits: Splits, team: Team) -> Kind:
+def _kind(weight: Weight, parameter: Tensor, policy: PrecisionPolicy, splits: Splits, team: Team) -> Kind:
     stages = tuple(
         number
         for number, stage in enumerate(team.plan.stages)
@@ -113,8 +124,12 @@ def _kind(weight: Weight, dtype: torch.dtype, splits: Splits, team: Team) -> Kin
         role = "divided"
     elif team.layout.tp > 1 and weight.name in splits.partial_weights:
         role = "partial"
-    has_own_call = team.layout.fsdp > 1 and weight.unit is not None and len(weight.segments) == 1
-    return Kind(dtype, weight.trainable, stages, role, weight.segments[0] if has_own_call else None)
+    compute_dtype = policy.compute_dtype(parameter)
+    calls: tuple[int, ...] = ()
+    if team.layout.fsdp > 1:
+        compute_dtype = policy.half_dtype if weight.autocast_only and policy.half_dtype else compute_dtype
+        calls = weight.segments if weight.unit is not None else ()
+    return Kind(policy.master_dtype(parameter), compute_dtype, weight.trainable, stages, role, calls)
 
 
 def _divides_update(kind: Kind, team: Team) -> bool:
@@ -122,7 +137,7 @@ def _divides_update(kind: Kind, team: Team) -> bool:
 
 
 def _alignment(kind: Kind) -> int:
-    return _ALIGNMENT_BYTES // kind.dtype.itemsize
+    return _ALIGNMENT_BYTES // kind.compute_dtype.itemsize
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -91,7 +91,7 @@ class Inference:
     def _running(self, label: str) -> Iterator[RunOnRows]:
         """Yields a way to run a function on all the slices of a batch, and get the results in row order."""
         engine, team = self._engine, self._engine.team
-        whole = WholeModel(label, engine)
+        whole = WholeModel(label, engine, rounded=True)
         fits = not whole.shortage_bytes(team.working_ranks, beside_activations=True)
 
         def run(batch: Any, on_rows: Callable[[Any], T]) -> list[T]:
@@ -103,9 +103,12 @@ class Inference:
 
         with whole.opened():
             if fits:
-                whole.page_in(team.working_ranks, engine.weights.types)
-            engine.workload.model.eval()
-            yield run
+                whole.page_in(team.working_ranks)
+            model = engine.workload.model
+            with modes_kept(model):
+                model.eval()
+                with engine.workload.policy.casts([model]), engine.workload.policy.mixed_types_explained():
+                    yield run
 
     def _run_slices(self, batch: Any, on_rows: Callable[[Any], T]) -> tuple[tuple[int, int], list[T]]:
         """The ranks of a replica divide its rows. Each result comes with its place in the batch."""

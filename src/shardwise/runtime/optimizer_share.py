@@ -66,9 +66,15 @@ class OptimizerShare:
 
     def close(self) -> None:
         """State that covers only a part of a weight is dropped."""
+        wholes = {held.name: held for held in self._wholes}
         for held in self.parts:
-            if not held.piece.is_whole:
-                self._optimizer.state.pop(held.tensor, None)
+            state = self._optimizer.state.pop(held.tensor, None)
+            if state is not None and held.piece.is_whole:
+                whole = wholes[held.name]
+                if whole.tensor is not held.tensor:  # It was the state of a master.
+                    shaped = (key for key, value in state.items() if _is_per_element(key, value, held))
+                    state |= {key: _shaped_like(whole, state[key]) for key in shaped}
+                self._optimizer.state[whole.tensor] = state
         for group, given in zip(self._optimizer.param_groups, self._groups, strict=False):
             for key in given.keys() & {"params", "param_names"}:
                 group[key] = given[key]
@@ -110,7 +116,7 @@ class OptimizerShare:
         for held in sources:
             entries = _Entries([], [], {})
             for key, value in self._optimizer.state.pop(held.tensor, {}).items():
-                if not isinstance(value, Tensor) or value.shape != held.piece.shape or key in _SCALARS:
+                if not _is_per_element(key, value, held):
                     entries.others[key] = value.cpu() if isinstance(value, Tensor) else value
                 elif value.is_meta:
                     entries.unfilled.append(key)
@@ -123,6 +129,10 @@ class OptimizerShare:
         return {name: x for each in everyone for name, x in each.items()}, Assembly(
             label, self._team, tensors
         )
+
+
+def _is_per_element(key: str, value: object, held: Held) -> bool:
+    return isinstance(value, Tensor) and value.shape == held.piece.shape and key not in _SCALARS
 
 
 def _shaped_like(target: Held, whole: Tensor) -> Tensor:

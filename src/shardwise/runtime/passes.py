@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from shardwise.runtime.reducer import Reducer
 from shardwise.runtime.sharding import Passage, Sharding
 from shardwise.runtime.team import Team
 from shardwise.spec.layout import recasts_weights
-from shardwise.spec.schedule import actions
+from shardwise.spec.schedule import Action, actions
 from shardwise.transforms.boundary import Manifest
 from shardwise.transforms.call_order import CallOrder
 from shardwise.transforms.counting import SliceLoss, run_counted
@@ -78,7 +79,7 @@ class Passes:
         self._stages = {n: StageCalls(survey.structure, stages[n].start, stages[n].stop) for n in team.stages}
         self._recomputed = frozenset(team.plan.recomputed)
         self._compiled: dict[Callable[..., Any], Callable[..., Any]] | None = {} if compile else None
-        is_cast = workload.precision != "fp32" and not compile
+        is_cast = workload.policy.rules.autocast and not compile
         self._recasts = is_cast and recasts_weights(team.layout.fsdp, team.layout.pp)
         self._returning = Work()
 
@@ -92,9 +93,11 @@ class Passes:
         live: dict[tuple[int, int], _Live] = {}
         schedule = actions(team.layout.schedule, team.layout.pp, len(team.plan.stages), count, team.place.pp)
         with self._sharding.step(), torch.enable_grad():
-            for stage, number, backward in schedule:
+            for (stage, number, backward), following in zip_longest(schedule, schedule[1:]):
                 if not backward:
-                    live[stage, number] = self._forward(task, stage, number, losses)
+                    is_next = following == Action(stage, number, backward=True)
+                    passage = self._sharding.passage(stage, backward_follows=is_next)
+                    live[stage, number] = self._forward(task, stage, number, passage, losses)
                     continue
                 if number == count - 1:
                     self._reducer.before_last_backward(stage)
@@ -112,8 +115,8 @@ class Passes:
         for inbox in dict.fromkeys(inboxes):
             inbox.expect(microbatches * inboxes.count(inbox))
 
-    def _forward(self, task: Task, stage: int, number: int, losses: list[SliceLoss]) -> _Live:
-        live = _Live(self._sharding.passage(stage))
+    def _forward(self, task: Task, stage: int, number: int, passage: Passage, losses: list[SliceLoss]) -> _Live:
+        live = _Live(passage)
         microbatch, layout, device = task.microbatches[number], self._team.layout, self._team.device
         if microbatch is None:
             live.passage.finish_forward()
@@ -126,7 +129,7 @@ class Passes:
             position = self._order.next(call.name)
 
             def run(call: UnitCall) -> Any:
-                return live.passage.around(call, position, lambda: self._run_unit(call, position))
+                return live.passage.around(call, lambda: self._run_unit(call, position))
 
             return replay.around(call, position, run) if layout.pp * layout.tp > 1 else run(call)
 

@@ -29,7 +29,8 @@ class Reducer:
         self._started: set[BucketGradient] = set()
         self._hooks = [
             member.weight.register_post_accumulate_grad_hook(partial(self._arrive, gradient, member))
-            for gradient in self._summed
+            for gradient in self.gradients.values()
+            if gradient.is_summed or gradient.is_widened
             for member in gradient.bucket.members
         ]
 
@@ -48,7 +49,7 @@ class Reducer:
 
     def after_last_backward(self) -> None:
         for gradient in self._due:
-            if gradient.bucket.is_sharded and gradient.bucket.kind.call is None:
+            if gradient.bucket.is_sharded and not gradient.bucket.kind.calls:
                 gradient.start_scatter()
         for gradient in self._due:
             gradient.finish_scatter()

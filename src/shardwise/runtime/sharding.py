@@ -6,144 +6,234 @@ unit or has no rows at all.
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise.comm.groups import Group
 from shardwise.errors import LayoutError
 from shardwise.model.intercept import UnitCall
 from shardwise.runtime.bucket_gradient import BucketGradient
 from shardwise.runtime.bucket_weights import BucketWeights, ShardedWeights
 from shardwise.runtime.reducer import Reducer
+from shardwise.runtime.team import Team
+from shardwise.spec.gathers import kept_for_backward
 from shardwise.spec.structure import Structure
 
-Script = dict[int, list[ShardedWeights]]
-"""For each call in turn, the buckets that it needs."""
+
+class _Gather(NamedTuple):
+    """One line of a script: a call of a unit."""
+
+    unit: str
+    buckets: list[ShardedWeights]
+    backward_reads: bool
 
 
 class Sharding:
-    """Does nothing without `fsdp`."""
+    """The scripts of this rank's stages. Without `fsdp` they are empty."""
 
-    def __init__(self, stores: list[BucketWeights], reducer: Reducer, structure: Structure) -> None:
+    def __init__(
+        self, stores: list[BucketWeights], reducer: Reducer, structure: Structure, team: Team
+    ) -> None:
         self._reducer = reducer
-        self._for_the_step: list[ShardedWeights] = []
-        self._scripts: dict[int, Script] = {}
-        sharded = (weights for weights in stores if isinstance(weights, ShardedWeights))
-        for weights in sorted(sharded, key=lambda weights: weights.bucket.kind.call or 0):
-            kind = weights.bucket.kind
-            if kind.call is None:
-                self._for_the_step.append(weights)
-            else:
-                self._scripts.setdefault(kind.stages[0], {}).setdefault(kind.call, []).append(weights)
-        self._units = {structure.calls[call].unit for script in self._scripts.values() for call in script}
+        self._reshards = team.layout.reshard == 1
+        self._sharded = [weights for weights in stores if isinstance(weights, ShardedWeights)]
+        by_call: dict[int, list[ShardedWeights]] = {}
+        for weights in self._sharded:
+            for call in weights.bucket.kind.calls:
+                by_call.setdefault(call, []).append(weights)
+
+        def gather(position: int) -> _Gather:
+            call = structure.calls[position]
+            is_rerun = call.checkpointed or position in team.plan.recomputed
+            return _Gather(call.unit, by_call[position], backward_reads=is_rerun or not call.lookup)
+
+        stages = {number: team.plan.stages[number] for number in team.stages}
+        self._scripts = {
+            number: [gather(call) for call in range(stage.start, stage.stop) if call in by_call]
+            for number, stage in stages.items()
+        }
+        repeats = any(weight.unit is not None and len(weight.segments) > 1 for weight in structure.weights)
+        self._voters = None
+        if repeats and self._reshards and team.layout.fsdp > 1:
+            self._voters = team.groups.among(team.mesh.groups("fsdp"), control=True)
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Gathers the weights that no single call owns."""
-        for weights in self._for_the_step:
+        """Gathers the weights that no single unit owns, and in the end frees all that are gathered."""
+        unowned = [weights for weights in self._sharded if not weights.bucket.kind.calls]
+        for weights in unowned:
             weights.start_gather()
-        for weights in self._for_the_step:
+        for weights in unowned:
             weights.finish_gather()
         yield
-        for weights in self._for_the_step:
+        for weights in self._sharded:
             weights.release()
 
-    def passage(self, stage: int) -> "Passage":
-        return Passage(self._scripts.get(stage, {}), self._units, self._reducer)
+    def passage(self, stage: int, *, backward_follows: bool) -> "Passage":
+        script = self._scripts[stage]
+        sizes = [sum(weights.gathered_bytes for weights in each.buckets) for each in script]
+        kept = kept_for_backward(sizes) if backward_follows else 0
+        return Passage(script, self._reducer, self._voters, reshards=self._reshards, kept=kept)
 
 
 class Passage:
-    """One microbatch's forward and backward through one stage."""
+    """One microbatch's forward and backward through one stage.
 
-    def __init__(self, script: Script, units: set[str], reducer: Reducer) -> None:
-        self._units = units
-        self._forward = _Walk(script, None)
-        self._backward = _Walk(dict(reversed(script.items())), reducer)
+    A model that repeats units may do so more often than at set-up, and on some ranks only. So at the end of
+    its script `voters` ask each other whether any has calls left, and if so all play the script again.
+    """
+
+    def __init__(
+        self, script: list[_Gather], reducer: Reducer, voters: Group | None, *, reshards: bool, kept: int
+    ) -> None:
+        self._script = script
+        self._units = {each.unit for each in script}
+        self._reducer, self._voters = reducer, voters
+        self._reshards, self._kept = reshards, kept
+        self._forward = _Walk(list(script), reshards=reshards, kept=kept)
+        self._backward: _Walk | None = None
         self.token: Tensor | None = None
         """Backward must start from this too."""
 
-    def around(self, call: UnitCall, position: int | None, run: Callable[[], Any]) -> Any:
+    def around(self, call: UnitCall, run: Callable[[], Any]) -> Any:
         if call.name not in self._units:
             return run()
-        if position is None or self._forward.has_passed(position):
+        place = self._forward.next_call_of(call.name)
+        if place is None and not self._reshards:
+            return run()
+        if place is None and self._goes_on(has_calls=True):
+            place = self._forward.next_call_of(call.name)
+        if place is None:
             raise LayoutError(
                 f"{call.name} was called later, or more often, than at set-up, when fsdp had already let "
-                "its weights go. Use an example that makes every call, or dp with zero=1."
+                "its weights go. Use an example that makes every call, or add reshard=0 to the layout."
             )
-        if position not in self._forward.script:
-            return run()
-        self._forward.reach(position)
+        self._forward.reach(place)
+        buckets = self._forward.script[place].buckets
+        for weights in buckets:
+            weights.begin_call()
         result = run()
-        self._forward.release()
+        self._forward.leave()
         # Autograd runs nodes in the reverse order of their making, so this one runs just before the unit's.
-        device = self._forward.script[position][0].bucket.members[0].weight.device
+        device = buckets[0].bucket.members[0].weight.device
         token = torch.empty(0, device=device, requires_grad=True) if self.token is None else self.token
         with torch.enable_grad():
-            self.token = _Marker.apply(token, self._backward, position)
+            self.token = _Marker.apply(token, self._enter_backward, place)
         return result
 
     def finish_forward(self) -> None:
-        self._forward.reach(None)
+        while self._goes_on(has_calls=False):
+            pass
+        script = self._forward.script[::-1]
+        self._backward = _Walk(script, reshards=self._reshards, reducer=self._reducer)
 
     def finish_backward(self) -> None:
-        self._backward.reach(None)
+        assert self._backward is not None
+        self._backward.finish()
+
+    def _goes_on(self, *, has_calls: bool) -> bool:
+        """Plays the forward's script to its end, and starts it again if any rank has calls left."""
+        self._forward.finish()
+        if self._voters is None or not self._script:
+            return False
+        votes = torch.tensor([float(has_calls)], device="cpu")
+        self._voters.all_reduce(votes).wait()
+        if votes.item():
+            self._forward.extend(self._script)
+        return bool(votes.item())
+
+    def _enter_backward(self, forward_place: int) -> None:
+        assert self._backward is not None
+        self._backward.reach(len(self._backward.script) - 1 - forward_place)
 
 
 class _Walk:
-    """Keeps the current call's weights whole, and the next one's on their way."""
+    """Keeps the current call's weights whole, and the next one's on their way.
 
-    def __init__(self, script: Script, reducer: Reducer | None) -> None:
+    With a reducer it is a backward's, and scatters each call's gradients once that call is over.
+    """
+
+    def __init__(
+        self, script: list[_Gather], *, reshards: bool, kept: int = 0, reducer: Reducer | None = None
+    ) -> None:
         self.script = script
+        self._reshards, self._kept = reshards, kept
         self._reducer = reducer
-        self._places = {call: place for place, call in enumerate(script)}
-        self._buckets = list(script.values())
         self._place = -1
-        self._scattering: list[BucketGradient] = []
+        self._last_places = {weights: at for at, each in enumerate(script) for weights in each.buckets}
+        self._scattering: list[tuple[BucketGradient, bool]] = []
+        """Each with whether that is its last scatter in this walk."""
 
-    def has_passed(self, call: int) -> bool:
-        return call in self._places and self._places[call] <= self._place
+    def next_call_of(self, unit: str) -> int | None:
+        later = range(self._place + 1, len(self.script))
+        return next((place for place in later if self.script[place].unit == unit), None)
 
-    def reach(self, call: int | None) -> None:
-        """None is the end."""
-        while self._place < (len(self._buckets) if call is None else self._places[call]):
-            self.release()
+    def reach(self, place: int) -> None:
+        while self._place < place:
+            self.leave()
             self._place += 1
-            for weights in [*(self._at(0) if self._place == 0 else ()), *self._at(self._place + 1)]:
+            for weights in (*self._needed(self._place), *self._needed(self._place + 1)):
                 weights.start_gather()
-            self._scatter(self._at(self._place - 1))
-            for weights in self._at(self._place):
+            self._scatter(self._place - 1)
+            for weights in self._needed(self._place):
                 weights.finish_gather()
-        if call is None:
-            self._scatter([])
 
-    def release(self) -> None:
-        for weights in self._at(self._place):
-            weights.release()
+    def leave(self) -> None:
+        if self._place < len(self.script) - self._kept:
+            self._release(self._place)
 
-    def _scatter(self, buckets: list[ShardedWeights]) -> None:
+    def finish(self) -> None:
+        self.reach(len(self.script))
+        self._scatter(len(self.script))
+
+    def extend(self, script: list[_Gather]) -> None:
+        """After `finish`."""
+        for place in range(len(self.script) - self._kept, len(self.script)):
+            for weights in self._at(place):
+                weights.release()
+        self._place = len(self.script) - 1
+        self.script += script
+
+    def _release(self, place: int) -> None:
+        if self._reshards:
+            for weights in self._at(place):
+                if weights not in self._needed(place + 1):
+                    weights.release()
+
+    def _scatter(self, place: int) -> None:
         """Finishes the scatter before, so that only one unit's whole gradient waits at a time."""
         if self._reducer is None:
             return
-        for gradient in self._scattering:
+        for gradient, is_last in self._scattering:
             gradient.finish_scatter()
-            self._reducer.scattered(gradient)
+            if is_last:
+                self._reducer.scattered(gradient)
         gradients = self._reducer.gradients
-        self._scattering = [gradients[weights.bucket] for weights in buckets if weights.bucket in gradients]
-        for gradient in self._scattering:
+        self._scattering = [
+            (gradients[weights.bucket], self._last_places[weights] == place)
+            for weights in self._at(place)
+            if weights.bucket in gradients
+        ]
+        for gradient, _ in self._scattering:
             gradient.start_scatter()
 
+    def _needed(self, place: int) -> list[ShardedWeights]:
+        buckets = self._at(place)
+        return buckets if buckets and (self._reducer is None or self.script[place].backward_reads) else []
+
     def _at(self, place: int) -> list[ShardedWeights]:
-        return self._buckets[place] if 0 <= place < len(self._buckets) else []
+        return self.script[place].buckets if 0 <= place < len(self.script) else []
 
 
 class _Marker(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, token: Tensor, walk: _Walk, call: int) -> Tensor:
-        ctx.walk, ctx.call = walk, call
+    def forward(ctx: Any, token: Tensor, enter: Callable[[int], None], place: int) -> Tensor:
+        ctx.enter, ctx.place = enter, place
         return token.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        ctx.walk.reach(ctx.call)
+        ctx.enter(ctx.place)
         return gradient, None, None

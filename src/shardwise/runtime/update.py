@@ -51,7 +51,7 @@ class UpdateRule:
 class Updater:
     def __init__(self, optimizer: Optimizer, weights: Weights, rule: UpdateRule) -> None:
         self._optimizer = optimizer
-        self._stores = weights.stores
+        self._weights = weights
         self._parts = weights.optimized()
         self._rule = rule
         self.average: list[Held] | None = None
@@ -66,12 +66,11 @@ class Updater:
         if scale != 1:
             scale_all([held.tensor.grad for held in self._parts if held.tensor.grad is not None], scale)
         self._optimizer.step()
-        sharing = [weights.share_update() for weights in self._stores]
+        publishing = self._weights.publish()
         if self.average is not None and rule.ema is not None:
             weights = [held.tensor.detach() for held in self._parts]
             blend_all([held.tensor for held in self.average], weights, 1 - rule.ema)
-        for work in sharing:
-            work.wait()
+        publishing.wait()
         if rule.scheduler is not None:
             rule.scheduler.step()
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise.errors import InputError, NoFitError
 from shardwise.model.held import Held, take
+from shardwise.model.modes import modes_kept
 from shardwise.runtime.assembly import Assembly
 from shardwise.runtime.engine import Engine
 from shardwise.spec.plan import MemorySplit
@@ -22,24 +23,29 @@ _MAIN = range(1)
 class WholeModel:
     """All ranks build one for each call that needs it, and use it alike."""
 
-    def __init__(self, label: str, engine: Engine, *, ema: bool = False) -> None:
+    def __init__(self, label: str, engine: Engine, *, ema: bool = False, rounded: bool = False) -> None:
+        """With `ema` it is the moving average. With `rounded`, what forward sees and not the masters."""
         self._label = label
         self._engine = engine
         self._team = engine.team
         self._weights = engine.weights
-        self._helds = {held.name: held for held in engine.weights.held()}
+        self._helds = {x.name: x for x in (engine.weights.computed_with if rounded else engine.weights.held)()}
+        given_types = {name: spec.dtype for name, spec in engine.weights.given.items()}
+        self._types = engine.weights.compute_types if rounded else given_types
+        self._copies = engine.weights.computed_with() if engine.weights.has_masters else []
         if ema:
             if engine.updater.average is None:
                 raise InputError("This trainer keeps no moving average. Build it with ema=0.999, say.")
             trained = {x.name for each in engine.weights.buckets if each.kind.trainable for x in each.members}
             self._helds = {name: held for name, held in self._helds.items() if name not in trained}
             self._helds |= {held.name: held for held in engine.updater.average}
+            self._copies = []
         self.assembly = Assembly(label, engine.team, self._helds.values())
         self._buffers = engine.buffers.held(label)
 
     def tensors_on_main(self) -> Iterator[tuple[str, Tensor]]:
         """One at a time. The other ranks get none, but must run it to its end."""
-        for name, dtype in self._weights.types.items():
+        for name, dtype in self._weights.master_types.items():
             if (whole := self.assembly.whole(name, _MAIN)) is not None:
                 yield name, whole.to("cpu", dtype)
             del whole
@@ -78,21 +84,18 @@ class WholeModel:
         """Inside, the layers are not split, and each weight is whole or a placeholder."""
         weights = self._weights
         with ExitStack() as undo:
-            for module in self._engine.workload.model.modules():
-                undo.callback(setattr, module, "training", module.training)
-            weights.join_layers()
+            undo.enter_context(self._engine.patches.removed())
             for name, weight in weights.by_name.items():
                 undo.callback(weight.requires_grad_, weight.requires_grad)
                 undo.callback(weights.set, name, weight.data)
                 held = self._helds.get(name)
                 weights.set(name, held.tensor if held and held.piece.is_whole else None)
                 weight.requires_grad_(False)
-            undo.callback(weights.split_layers)
             yield
 
-    def page_in(self, ranks: range, types: dict[str, torch.dtype]) -> None:
+    def page_in(self, ranks: range) -> None:
         """Inside `opened`."""
-        for name, dtype in types.items():
+        for name, dtype in self._types.items():
             if (whole := self.assembly.whole(name, ranks)) is not None:
                 self._weights.set(name, whole.to(dtype))
 
@@ -110,10 +113,11 @@ class WholeModel:
                 "or export it."
             )
         with self.opened(), self._engine.ownership.lent():
-            self.page_in(self._team.all_ranks, {name: x.dtype for name, x in self._weights.given.items()})
-            yield
-            for name, held in self._helds.items():
-                _write_back(held, self._weights.by_name[name].data)
+            self.page_in(self._team.all_ranks)
+            with modes_kept(self._engine.workload.model):  # A change of mode may write weights.
+                yield
+            for held in (*self._helds.values(), *self._copies):
+                _write_back(held, self._weights.by_name[held.name].data)
 
     def restore(self) -> None:
         """Closes the engine, and leaves the plain model and optimizer on every rank."""
@@ -131,8 +135,10 @@ class WholeModel:
             engine.close(lambda name: self.assembly.whole(name, team.all_ranks))
 
     def _lacking_bytes(self) -> int:
-        given, types = self._weights.given, self._weights.types
-        return sum(prod(given[name].shape) * types[name].itemsize for name in self.absent().values())
+        """Of the weights that are not here whole, or only in a narrower type."""
+        here = {name: held.tensor.nbytes for name, held in self._helds.items() if held.piece.is_whole}
+        wanted = {name: prod(x.shape) * self._types[name].itemsize for name, x in self._weights.given.items()}
+        return sum(size for name, size in wanted.items() if size > here.get(name, 0))
 
     def _memory(self) -> MemorySplit:
         return self._team.plan.memory[self._team.place.pp]
@@ -146,5 +152,5 @@ class WholeModel:
 def _write_back(held: Held, whole: Tensor) -> None:
     if whole.data_ptr() != held.tensor.data_ptr():
         part = take(held.piece, whole).to(held.tensor.device)
-        if not torch.equal(part, held.tensor.to(part.dtype)):  # Otherwise a master would lose its low bits.
-            held.tensor.copy_(part)
+        is_kept = part == held.tensor.to(part.dtype)  # So that a master keeps its low bits.
+        held.tensor.copy_(torch.where(is_kept, held.tensor, part))

@@ -22,6 +22,7 @@ class Layout:
     microbatches: int = 1
     schedule: str = "1f1b"
     recompute: float = 0.0
+    reshard: int = 1
 
     def __post_init__(self) -> None:
         for key in KEYS:
@@ -107,6 +108,8 @@ def _check_value(key: str, value: object) -> None:
     elif key == "zero":
         valid = type(value) is int and value in (0, 1)
         wanted = "0 or 1. To shard gradients and weights too, use fsdp"
+    elif key == "reshard":
+        valid, wanted = type(value) is int and value in (0, 1), "0 or 1"
     else:
         valid = type(value) is int and 1 <= value <= MAX_COUNT
         wanted = f"a whole number from 1 to {MAX_COUNT}"
