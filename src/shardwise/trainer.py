@@ -50,7 +50,8 @@ class Trainer:
         count: `count(batch)` gives the items that the loss is a mean over, or "rows". Default: as observed.
         scheduler: Saved in checkpoints, and stepped with each update unless `scheduler_step="manual"`.
         clip_norm: The most that the whole model's gradient norm may be.
-        precision: "fp32", or "bf16" or "fp16" under autocast.
+        precision: "fp32" keeps the model's own types. "bf16" and "fp16" run under autocast. "bf16-master"
+            runs on bf16 weights and updates an fp32 copy of them. "bf16-true" does both in bf16.
         compile: Runs each block through `torch.compile`.
         frozen: Other modules that `loss` calls. They are placed, kept in eval mode, and not saved.
         ema: The decay of a moving average of the weights.
@@ -184,6 +185,7 @@ class Trainer:
         with self._call("load") as (engine, _, _):
             state = self._training_state("load", engine)
             extra = load_state(path, state, engine.team.world)
+            engine.weights.publish().wait()
         self._positions.load_state_dict(state.progress.pop("positions"))
         self._progress.resume(state.progress)
         return extra

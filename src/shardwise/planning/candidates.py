@@ -56,6 +56,13 @@ def zero_choices(problem: Problem, degrees: Degrees, pinned: Mapping[str, Any]) 
     return [0, 1] if degrees.dp > 1 and "zero" not in problem.profile.refusals else [0]
 
 
+def reshard_choices(degrees: Degrees, microbatches: int, pinned: Mapping[str, Any]) -> list[int]:
+    """The leanest first. Weights are kept only to spare later microbatches their gathers."""
+    if "reshard" in pinned:
+        return [pinned["reshard"]]
+    return [1, 0] if degrees.fsdp > 1 and microbatches > 1 else [1]
+
+
 def microbatch_choices(problem: Problem, rows: int, pinned: Mapping[str, Any]) -> list[int]:
     if "microbatches" in pinned:
         return [pinned["microbatches"]]

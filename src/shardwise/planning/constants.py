@@ -28,10 +28,10 @@ REPLAY_SECONDS = 20e-6
 STEP_SECONDS = 600e-6
 """Splitting the batch, and the bookkeeping around the update."""
 
-CONTEXT_BYTES = 2**30
-"""The CUDA context, the libraries' workspaces and NCCL's buffers."""
-COMMUNICATOR_BYTES = 2**29
-"""Of that, an estimate of what NCCL takes after free memory has been measured."""
+CONTEXT_BYTES = 768 * 2**20
+"""The CUDA context and the libraries' workspaces."""
+COMMUNICATOR_BYTES = 256 * 2**20
+"""An estimate of each NCCL communicator's buffers, where they have not been measured."""
 MEMORY_MARGIN = 0.08
 """The share added to tensors' bytes for fragmentation and for the estimate's error."""
 

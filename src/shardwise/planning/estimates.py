@@ -9,6 +9,7 @@ import numpy as np
 
 from shardwise.planning import candidates, constants
 from shardwise.planning.holdings import Held
+from shardwise.planning.memory import stored_bytes
 from shardwise.planning.placement import Degrees, Placement
 from shardwise.planning.preference import handicap
 from shardwise.planning.problem import Candidate, Problem
@@ -26,12 +27,13 @@ class Option(NamedTuple):
     zero: int
     microbatches: int
     schedule: str
+    reshard: int
     stages: int
     recompute: float
 
     def candidate(self, problem: Problem) -> Candidate:
         degrees = self.placement.degrees
-        layout = Layout(*degrees, self.zero, self.microbatches, self.schedule, self.recompute)
+        layout = Layout(*degrees, self.zero, self.microbatches, self.schedule, self.recompute, self.reshard)
         return problem.candidate(layout, self.placement, self.stages)
 
 
@@ -51,8 +53,9 @@ def least_seconds(problem: Problem, degrees: Degrees) -> float:
 def least_fullness(problem: Problem, degrees: Degrees) -> float:
     """Weights and their optimizer's state alone, on the roomiest devices."""
     whole = problem.holdings(degrees.tp).whole
-    state = whole.trainable_bytes[0] * (1 + problem.profile.optimizer.state_ratio / degrees.dp)
-    return float((whole.bytes[0] + state) / (degrees.fsdp * degrees.pp) / problem.fleet.limits.max())
+    stored = sum(each[0] for each in stored_bytes(whole, degrees.fsdp, degrees.dp))
+    state = whole.trainable_bytes[0] * (1 + problem.profile.optimizer.state_ratio / degrees.dp) / degrees.fsdp
+    return float((stored + state) / degrees.pp / problem.fleet.limits.max())
 
 
 def ladders(problem: Problem, degrees: Degrees, pinned: Mapping[str, Any]) -> Iterator["Ladder"]:
@@ -62,9 +65,10 @@ def ladders(problem: Problem, degrees: Degrees, pinned: Mapping[str, Any]) -> It
         for zero in candidates.zero_choices(problem, degrees, pinned):
             fixed = _Fixed(problem, placement, zero)
             for count in counts:
-                varying = _Varying(problem, placement, count, shares[-1] > 0)
-                for schedule, stages in candidates.schedule_choices(problem, degrees, count, pinned):
-                    yield Ladder(problem, fixed, varying, schedule, stages, shares)
+                for reshard in candidates.reshard_choices(degrees, count, pinned):
+                    varying = _Varying(problem, placement, count, reshard, may_recompute=shares[-1] > 0)
+                    for schedule, stages in candidates.schedule_choices(problem, degrees, count, pinned):
+                        yield Ladder(problem, fixed, varying, schedule, stages, shares)
 
 
 class _Fixed:
@@ -78,30 +82,34 @@ class _Fixed:
         self.reduce_seconds = float(syncing.reduce_seconds(held, np.zeros(1))[0])
         self.least_reduce_seconds = float(syncing.reduce_seconds(held, np.full(1, np.inf))[0])
         tail = syncing.update_seconds(held) + syncing.gather_seconds(held)
-        self.tail_seconds = float(tail[0]) + problem.control_seconds
+        self.tail_seconds = float(tail[0]) + problem.control_seconds(placement.degrees.devices)
         self.first_adding_seconds = float(syncing.adding_seconds(held, 1)[0])
         self.adding_seconds = 2 * float(syncing.adding_seconds(held, 2)[0]) - self.first_adding_seconds
 
         profile = problem.profile
         self.gradient_bytes = float(held.trainable_bytes[0]) / fsdp
         ratio = profile.optimizer.state_ratio + profile.keeps_average
-        state_bytes = self.gradient_bytes * ratio / (dp if zero else 1)
-        self.state_bytes = float(held.bytes[0]) / fsdp + state_bytes + profile.constant_bytes
-        self.room_bytes = max(problem.room_bytes(seat) for seat in placement.seats)
+        owners = dp if zero else 1
+        stored = sum(float(each[0]) for each in stored_bytes(held, fsdp, owners))
+        self.state_bytes = stored + self.gradient_bytes * ratio / owners + profile.constant_bytes
+        self.gathered_bytes = float(held.gathered_bytes[0]) * (fsdp > 1)
+        self.room_bytes = max(problem.room_bytes(seat, placement.degrees) for seat in placement.seats)
 
 
 class _Varying:
     """One microbatch on an average position. Pairs are without recompute, and with all of it."""
 
-    def __init__(self, problem: Problem, placement: Placement, count: int, may_recompute: bool) -> None:
-        self.asked = count
+    def __init__(
+        self, problem: Problem, placement: Placement, count: int, reshard: int, *, may_recompute: bool
+    ) -> None:
+        self.asked, self.reshard = count, reshard
         self.count = problem.microbatches(placement.most_rows, count)
         degrees = placement.degrees
         ends = ((), tuple(problem.blocks) if may_recompute else ())
         # Most options are ruled out by memory, or never recompute, so times are worked out on demand.
         self.seconds = cache(lambda end: self._position_seconds(problem, placement, ends[end]))
         seat = min(placement.seats, key=lambda each: each.rows)
-        activations = [problem.activations(degrees, seat, count, recomputed) for recomputed in ends]
+        activations = [problem.activations(degrees, seat, count, recomputed, reshard) for recomputed in ends]
         self.saved_bytes = [each.saved.total / degrees.pp for each in activations]
         self.rise_bytes = activations[0].whole_rise_bytes
         self.message_seconds = 0.0
@@ -112,7 +120,9 @@ class _Varying:
 
     def _position_seconds(self, problem: Problem, placement: Placement, recomputed: tuple[int, ...]) -> float:
         pp = placement.degrees.pp
-        passes = [problem.passes(placement, seat, self.count, recomputed) for seat in placement.seats]
+        passes = [
+            problem.passes(placement, seat, self.count, recomputed, self.reshard) for seat in placement.seats
+        ]
         if len(passes) == 1:
             return max(passes[0].whole_seconds / pp, passes[0].bottleneck_seconds(pp))
         masks = placement.seats.values()
@@ -154,7 +164,7 @@ class Ladder:
 
     def option(self, share: float) -> Option:
         fixed, (fullness, is_hopeless) = self._fixed, self._fullness(share)
-        settings = fixed.zero, self._varying.asked, self._schedule
+        settings = fixed.zero, self._varying.asked, self._schedule, self._varying.reshard
         score = np.inf
         if not is_hopeless:
             factor = handicap(self._problem.profile, fixed.placement.degrees, *settings)
@@ -181,10 +191,11 @@ class Ladder:
         live = min(pp, count) if self._schedule == "1f1b" or pp == 1 else count
         gradients = fixed.gradient_bytes if count > 1 or dp * fsdp > 1 else 0.0
         passing = max(gradients + max(live * saved, saved + varying.rise_bytes), fixed.gradient_bytes)
-        fullness = (fixed.state_bytes + passing) / fixed.room_bytes
+        state_bytes = fixed.state_bytes + fixed.gathered_bytes * (1 - varying.reshard)
+        fullness = (state_bytes + passing) / fixed.room_bytes
         # Uneven stages can make room, at a cost in time, down to about the mean of all positions.
         mean_live = (live + 1) / 2 if self._schedule == "1f1b" else live
-        least = fixed.state_bytes + max(mean_live * saved / 2, fixed.gradient_bytes)
+        least = state_bytes + max(mean_live * saved / 2, fixed.gradient_bytes)
         return fullness, fullness > 1 if pp == 1 else least > fixed.room_bytes
 
 

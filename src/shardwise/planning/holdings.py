@@ -6,66 +6,50 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.planning.ranges import Array, Series
+from shardwise.spec.gathers import kept_for_backward
+from shardwise.spec.precision import POLICIES
 from shardwise.spec.profile import Profile
+from shardwise.spec.structure import Weight
 
 
 class Held(NamedTuple):
     """Bytes before any sharding by `fsdp` or `zero`."""
 
     bytes: Array
+    """In their master types."""
     trainable_bytes: Array
     tensors: Array
     """How many are trainable."""
+    rounded_bytes: Array
+    """Of the 16-bit copies that forward uses in place of fp32 masters."""
+    gathered_bytes: Array
+    """In the types that `fsdp` gathers."""
     loose_bytes: Array
-    """Those that belong to no one call, which `fsdp` keeps whole through a step."""
+    """Of those, the ones that belong to no one unit, which `fsdp` keeps whole through a step."""
     loose_trainable_bytes: Array
     tied_bytes: Array
     """Trainable, and needed outside the range too."""
 
 
-class Holdings:
-    def __init__(self, profile: Profile, tp: int) -> None:
-        count = len(profile.segments)
-        sums: dict[tuple[int, ...], list[float]] = defaultdict(lambda: [0.0] * 5)
-        largest = [0.0] * count
-        self.copy_bytes = np.zeros(count)
-        """The 16-bit copies of trainable matrices that each call saves for its backward."""
-        for weight in profile.structure.weights:
-            size = weight.bytes / (tp if weight.name in profile.tensor_split.divided_weights else 1)
-            trainable = size * weight.trainable
-            loose = weight.unit is None or len(weight.segments) != 1
-            row = sums[weight.segments]
-            for column, value in enumerate(
-                (size, trainable, weight.trainable, size * loose, trainable * loose)
-            ):
-                row[column] += value
-            for segment in weight.segments:
-                largest[segment] = max(largest[segment], trainable)
-                if len(weight.shape) > 1 and profile.precision != "fp32":
-                    self.copy_bytes[segment] += trainable * 2 / weight.item_bytes
-        # A lookup table is never cast.
-        self.copy_bytes *= [each.unit.saved_bytes.fixed for each in profile.segments] >= self.copy_bytes / 2
-        own = np.array([sums.pop((segment,), [0.0] * 5) for segment in range(count)])
-        self._own_before = np.concatenate((np.zeros((1, 5)), own.cumsum(axis=0)))
-        self._shared = np.array(list(sums.values())).reshape(-1, 5)
-        uses = np.zeros((count + 1, len(sums)))
-        first, last = own[:, 1].copy(), own[:, 1].copy()
-        for group, (segments, row) in enumerate(sums.items()):
-            uses[[segment + 1 for segment in segments or range(count)], group] = 1
-            if segments:
-                first[segments[0]] += row[1]
-                last[segments[-1]] += row[1]
-        self._uses_before = uses.cumsum(axis=0)
+_SUMS = len(Held._fields) - 1
+_TRAINABLE = Held._fields.index("trainable_bytes")
 
-        self.unit_bytes: Array = own[:, 0] - own[:, 3]
-        """What `fsdp` gathers for each call."""
-        self.unit_trainable_bytes: Array = own[:, 1] - own[:, 4]
-        self.largest_unit_bytes = float(self.unit_bytes.max())
-        self.largest_gradient_bytes = Series(np.array(largest))
-        self.completed_bytes = Series(first)
-        """The gradients that each segment's backward is the last to add to."""
-        self.started_bytes = Series(last)
-        """Those that it is the first to add to."""
+
+class Holdings:
+    """Attributes that are arrays have a value for each segment."""
+
+    def __init__(self, profile: Profile, tp: int) -> None:
+        count, divided = len(profile.segments), profile.tensor_split.divided_weights
+        shares = [(each, 1 / tp if each.name in divided else 1.0) for each in profile.structure.weights]
+        self._tabulate_ranges(shares, count)
+        self._tabulate_calls(shares, count)
+        self._tabulate_copies(shares, profile)
+        self.backward_gathers = np.array([not call.lookup for call in profile.structure.calls])
+        """Whether backward reads the call's weights, unless it is recomputed."""
+        units = np.flatnonzero(self.unit_bytes)
+        self.kept = np.zeros(count, dtype=bool)
+        """Whether the call's weights are still gathered when backward comes to it."""
+        self.kept[units[len(units) - kept_for_backward(self.unit_bytes[units].tolist()) :]] = True
         self.whole = self.held(np.array([0]), np.array([count]))
 
     def held(self, starts: Array, stops: Array, pp: int | None = None) -> Held:
@@ -77,5 +61,76 @@ class Holdings:
             needed &= (rounds.cumsum(axis=0) == rounds).reshape(uses.shape)
             uses = np.tile(rounds.sum(axis=0), (len(rounds), 1))
         sums = self._own_before[stops] - self._own_before[starts] + needed @ self._shared
-        tied = (needed & (uses < self._uses_before[-1])) @ self._shared[:, 1]
-        return Held(sums[..., 0], sums[..., 1], sums[..., 2], sums[..., 3], sums[..., 4], tied)
+        tied = (needed & (uses < self._uses_before[-1])) @ self._shared[:, _TRAINABLE]
+        return Held._make([*(sums[..., column] for column in range(_SUMS)), tied])
+
+    def _tabulate_ranges(self, shares: list[tuple[Weight, float]], count: int) -> None:
+        sums: dict[tuple[int, ...], Array] = defaultdict(lambda: np.zeros(_SUMS))
+        for weight, share in shares:
+            sums[weight.segments] += _sums(weight, share)
+        own = np.array([sums.pop((segment,), np.zeros(_SUMS)) for segment in range(count)])
+        self._own_before = np.concatenate((np.zeros((1, _SUMS)), own.cumsum(axis=0)))
+        self._shared = np.array(list(sums.values())).reshape(-1, _SUMS)
+        uses = np.zeros((count + 1, len(sums)))
+        first, last = own[:, _TRAINABLE].copy(), own[:, _TRAINABLE].copy()
+        for group, (segments, row) in enumerate(sums.items()):
+            uses[[segment + 1 for segment in segments or range(count)], group] = 1
+            if segments:
+                first[segments[0]] += row[_TRAINABLE]
+                last[segments[-1]] += row[_TRAINABLE]
+        self._uses_before = uses.cumsum(axis=0)
+        self.completed_bytes = Series(first)
+        """The gradients that each segment's backward is the last to add to."""
+        self.started_bytes = Series(last)
+        """Those that it is the first to add to."""
+
+    def _tabulate_calls(self, shares: list[tuple[Weight, float]], count: int) -> None:
+        self.unit_bytes = np.zeros(count)
+        """What `fsdp` gathers for each call."""
+        self.unit_trainable_bytes = np.zeros(count)
+        """What it scatters after each."""
+        self.waiting_bytes, self.loose_waiting_bytes = np.zeros(count), np.zeros(count)
+        """Autograd holds a shared weight's gradient from its last use back to its first. Under `fsdp`, only
+        that of a loose weight."""
+        largest, newest = np.zeros(count), np.zeros(count)
+        for weight, share in shares:
+            summed, fresh = (size * share * weight.trainable for size in (weight.bytes, weight.compute_bytes))
+            for segment in weight.segments:
+                largest[segment], newest[segment] = max(largest[segment], summed), max(newest[segment], fresh)
+                if weight.unit is not None:
+                    self.unit_bytes[segment] += weight.gathered_bytes * share
+                    self.unit_trainable_bytes[segment] += summed
+            if len(weight.segments) > 1:
+                between = slice(weight.segments[0], weight.segments[-1])
+                self.waiting_bytes[between] += fresh
+                self.loose_waiting_bytes[between] += fresh * (weight.unit is None)
+        self.largest_unit_bytes = float(self.unit_bytes.max())
+        self.largest_gradient_bytes = Series(largest)
+        self.newest_gradient_bytes = newest
+        """The largest that autograd makes in each segment, before it is added to the sum."""
+
+    def _tabulate_copies(self, shares: list[tuple[Weight, float]], profile: Profile) -> None:
+        copies = np.zeros((3, len(profile.segments)))
+        for weight, share in shares if POLICIES[profile.precision].autocast else ():
+            is_recast = weight.trainable and len(weight.shape) > 1
+            kinds = np.array([is_recast, is_recast and not weight.autocast_only, weight.autocast_only])
+            for segment in weight.segments:
+                copies[:, segment] += kinds * (2 * weight.items * share)
+        # A lookup table is never cast, and a frozen layer at the model's start saves nothing.
+        copies *= np.array([each.unit.saved_bytes.fixed for each in profile.segments]) >= copies / 2
+        self.copy_bytes: Array = copies[0]
+        """The 16-bit copies of trainable matrices that each call saves for its backward."""
+        self.sharded_copy_bytes: Array = copies[1]
+        """Those that are still made under `fsdp`."""
+        self.spared_copy_bytes: Array = copies[2]
+        """The copies that `fsdp` spares, frozen ones too, by gathering in 16 bits."""
+
+
+def _sums(weight: Weight, share: float) -> Array:
+    """A weight's part in each field of `Held` but the last."""
+    size, gathered = weight.bytes * share, weight.gathered_bytes * share
+    trainable, is_loose = size * weight.trainable, weight.unit is None
+    rounded = weight.items * weight.compute_item_bytes * share
+    return np.array(
+        [size, trainable, weight.trainable, rounded, gathered, gathered * is_loose, trainable * is_loose]
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardwise.planning import candidates
+from shardwise.planning.memory import stored_bytes
 from shardwise.planning.placement import Degrees, Seat
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Candidate, Problem
@@ -48,7 +49,7 @@ def _lean_candidates(problem: Problem, degrees: Degrees, pinned: Mapping[str, An
         counts = candidates.microbatch_choices(problem, placement.most_rows, pinned)
         for count in {counts[0] if degrees.dp * degrees.fsdp * degrees.pp == 1 else counts[-1], counts[-1]}:
             for schedule, stages in candidates.schedule_choices(problem, degrees, count, pinned):
-                layout = Layout(*degrees, zero, count, schedule, share)
+                layout = Layout(*degrees, zero, count, schedule, share, pinned.get("reshard", 1))
                 yield problem.candidate(layout, placement, stages)
                 break
 
@@ -59,13 +60,14 @@ def _rough_bytes(problem: Problem, degrees: Degrees, pinned: Mapping[str, Any]) 
     holdings, profile = problem.holdings(tp), problem.profile
     owners = dp if candidates.zero_choices(problem, degrees, pinned)[-1] else 1
     ratio = 1 + (profile.optimizer.state_ratio + profile.keeps_average) / owners
-    state = (holdings.whole.bytes[0] + holdings.whole.trainable_bytes[0] * ratio) / (fsdp * pp)
+    stored = sum(each[0] for each in stored_bytes(holdings.whole, fsdp, owners))
+    state = (stored + holdings.whole.trainable_bytes[0] * ratio / fsdp) / pp
     gathered = 2 * (holdings.whole.loose_bytes[0] + holdings.largest_unit_bytes) * (fsdp > 1)
     rows = max(problem.min_rows, -(-problem.batch_size // (dp * fsdp)))
     whole_batch = "microbatches" in profile.refusals
     count = problem.microbatches(rows, pinned.get("microbatches", 1 if whole_batch else rows))
     share = pinned.get("recompute", 0 if "recompute" in profile.refusals else 1)
     seat = Seat(problem.fleet.kinds[0], 0, rows)
-    activations = problem.activations(degrees, seat, count, problem.recomputed(share, pp > 1))
+    activations = problem.activations(degrees, seat, count, problem.recomputed(share, pp > 1), reshard=1)
     live = activations.saved.total * min(pp, count) / pp
     return float(state + gathered + live + activations.whole_rise_bytes + profile.batch_bytes.at(rows))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.planning.gathering import Gathering
 from shardwise.planning.holdings import Held, Holdings
 from shardwise.planning.ranges import Array, Series
 from shardwise.planning.sizes import Sizes
@@ -50,12 +51,12 @@ class Activations:
         recomputed: Array,
         *,
         pipelined: bool,
-        recasts: bool,
+        gathering: Gathering,
     ) -> None:
         self._holdings = holdings
         unit, glue = sizes.unit(rows, tp), sizes.glue(rows, tp)
         unit_saved = np.where(
-            recomputed, unit.recomputed_saved, np.maximum(unit.saved - holdings.copy_bytes * recasts, 0)
+            recomputed, unit.recomputed_saved, np.maximum(unit.saved - gathering.unsaved_bytes(holdings), 0)
         )
         self.saved = Series(unit_saved + glue.saved)
         self._entry, self._entry_gradient = sizes.entry.at(rows), sizes.entry_gradient.at(rows)
@@ -77,21 +78,20 @@ class Activations:
         self._activations = Series(np.maximum(forward, np.maximum(glue_backward, unit_backward)))
         self.whole_rise_bytes = float(self._activations.values.max()) - self.saved.total
 
-        newest = holdings.largest_gradient_bytes.values
+        newest = holdings.newest_gradient_bytes
         started = holdings.started_bytes
         unit_first = np.maximum(unit_backward + newest, before + started.values)
         self._first = Series(np.maximum(glue_backward, unit_first) - started.before[1:])
-        # Autograd holds a tied weight's gradient from its last use back to its first.
-        waiting = 0.0 if pipelined else holdings.completed_bytes.before[1:] - started.before[1:]
+        waiting = (holdings.loose_waiting_bytes if gathering.sharded else holdings.waiting_bytes) * (
+            not pipelined
+        )
         self._later = Series(np.maximum(glue_backward, unit_backward + newest) + waiting)
         # One unit in use, the next being gathered and the last one's gradient being scattered.
-        in_use = holdings.unit_bytes + holdings.unit_trainable_bytes
-        gathering, scattering = (
-            np.append(0, holdings.unit_bytes[:-1]),
-            np.append(holdings.unit_trainable_bytes[1:], 0),
-        )
-        self._units = Series(in_use + gathering + scattering)
-        self._short_stage_units = in_use, in_use + scattering, in_use + gathering
+        unit_bytes = holdings.unit_bytes * gathering.reshards
+        in_use = unit_bytes + holdings.unit_trainable_bytes
+        arriving, scattering = np.append(0, unit_bytes[:-1]), np.append(holdings.unit_trainable_bytes[1:], 0)
+        self._units = Series(in_use + arriving + scattering)
+        self._short_stage_units = in_use, in_use + scattering, in_use + arriving
 
     def of(self, starts: Array, stops: Array) -> StageBytes:
         """A stage keeps what it sends until that microbatch's backward, and has room for one message."""
@@ -115,15 +115,27 @@ class Activations:
         return np.where(stops - starts > 2, self._units.max(starts, stops), short)
 
 
+def stored_bytes(held: Held, fsdp: int, owners: int) -> tuple[Array, Array]:
+    """A device's weights, and the fp32 masters beside them, which `zero` divides among `owners`.
+
+    `fsdp` stores only its shard of the masters, and rounds it for each gather.
+    """
+    rounded = held.rounded_bytes * (fsdp == 1)
+    return (held.bytes - rounded) / fsdp, 2 * rounded / owners
+
+
 def device_bytes(
     profile: Profile, layout: Layout, held: Held, stage: StageBytes, live: Array, rows: int, microbatches: int
 ) -> DeviceBytes:
     """For a position whose replica has `rows`, and that keeps `live` of its `microbatches` at once."""
     gradients = held.trainable_bytes / layout.fsdp
-    updated = gradients / (layout.dp if layout.zero else 1)
+    owners = layout.dp if layout.zero else 1
+    updated = gradients / owners
     optimizer = profile.optimizer
     at_once = updated if optimizer.updates_all_at_once else np.minimum(updated, stage.largest_gradient)
-    gathered = (held.loose_bytes + held.loose_trainable_bytes + stage.largest_unit) * (layout.fsdp > 1)
+    lasting = held.loose_bytes if layout.reshard else held.gathered_bytes
+    gathered = (lasting + held.loose_trainable_bytes + stage.largest_unit) * (layout.fsdp > 1)
+    weights, masters = stored_bytes(held, layout.fsdp, owners)
 
     if layout.replicas > 1:  # The buckets outlive the step.
         activations, passing = live * stage.saved + stage.later_rise, gradients
@@ -140,9 +152,9 @@ def device_bytes(
     scratch = optimizer.scratch_ratio * at_once
     in_update = gradients + scratch > activations + passing + gathered
     return DeviceBytes(
-        weights=held.bytes / layout.fsdp + profile.constant_bytes,
+        weights=weights + profile.constant_bytes,
         gradients=np.where(in_update, gradients, passing),
-        optimizer=updated * (optimizer.state_ratio + profile.keeps_average),
+        optimizer=masters + updated * (optimizer.state_ratio + profile.keeps_average),
         activations=np.where(in_update, 0.0, activations) + profile.batch_bytes.at(rows),
         buffers=np.where(in_update, scratch, gathered),
     )

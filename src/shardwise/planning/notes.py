@@ -27,6 +27,8 @@ def notes(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[st
         yield from profile.tensor_split.notes
     if layout.zero and layout.dp == 1:
         yield "zero=1 has no effect without dp."
+    if not layout.reshard and layout.fsdp == 1:
+        yield "reshard=0 has no effect without fsdp."
     if layout.schedule != "1f1b" and layout.pp == 1:
         yield f"schedule={layout.schedule} has no effect without pp."
     if idle := len(problem.cluster.devices) - layout.devices:
@@ -57,9 +59,8 @@ def _all_cores(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterat
     timings = problem.profile.timings
     single = next((each for each in (chosen, *others) if each.layout.devices == 1 and each.fits), None)
     if timings and single and len(problem.cluster.devices) > 1:
-        seconds = (
-            single.seconds - problem.control_seconds
-        ) / timings.all_cores_speedup + problem.control_seconds
+        control_seconds = problem.control_seconds(1)
+        seconds = (single.seconds - control_seconds) / timings.all_cores_speedup + control_seconds
         if seconds * _WORTH_A_NOTE < chosen.seconds:
             yield (
                 f"One process with all the cores would be faster still, at about {format_seconds(seconds)} "

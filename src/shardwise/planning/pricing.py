@@ -11,6 +11,7 @@ from shardwise.planning.problem import Candidate, Problem
 from shardwise.planning.ranges import Array
 from shardwise.planning.simulation import Pipeline, finish_seconds, timeline
 from shardwise.planning.stages import Stages
+from shardwise.spec.communicators import count_communicators
 from shardwise.spec.plan import MemorySplit, Plan, Stage, TimeSplit
 
 _MOST_SPANS = 4096
@@ -80,6 +81,7 @@ class Priced:
             devices=len(problem.cluster.devices),
             batch_size=problem.batch_size,
             precision=problem.profile.precision,
+            weight_types=problem.profile.structure.weight_types,
             step_seconds=self.seconds,
             time=self.time,
             memory=self.memory,
@@ -114,7 +116,7 @@ def _simulate(stages: Stages, starts: Array, stops: Array, held: Held) -> tuple[
         holders = np.count_nonzero(tied_bytes)
         pair_bytes = tied_bytes.max() / layout.fsdp * 2 * (holders - 1) / holders
         tied = float(stages.placement.ends.seconds("all_reduce", pair_bytes))
-    shared = tied + stages.problem.control_seconds
+    shared = tied + stages.problem.control_seconds(layout.devices)
     step = float((finish_seconds(pipeline) + reduce).max() + shared + (update + gather).max())
 
     busiest = (count * (forward + backward) + update).argmax()
@@ -130,8 +132,12 @@ def _simulate(stages: Stages, starts: Array, stops: Array, held: Held) -> tuple[
 
 def _fullest_devices(stages: Stages, starts: Array, stops: Array, held: Held) -> tuple[MemorySplit, ...]:
     fullest: dict[int, MemorySplit] = {}
+    layout, count = stages.layout, stages.candidate.stages
+    tied = np.flatnonzero(held.tied_bytes.reshape(-1, layout.pp).any(axis=0)).tolist()
+    communicators = [count_communicators(layout, position, count, [tied]) for position in range(layout.pp)]
     for seat, needed in stages.memory(starts, stops, held).items():
-        reserve = needed.total * constants.MEMORY_MARGIN + stages.problem.context_bytes(seat)
+        contexts = [stages.problem.context_bytes(seat, each) for each in communicators]
+        reserve = needed.total * constants.MEMORY_MARGIN + contexts
         rows = np.array([*needed, reserve]).T.astype(int).tolist()
         for position in np.flatnonzero(stages.placement.seats[seat]).tolist():
             split = MemorySplit(*rows[position], limit_bytes=seat.limit_bytes)  # type: ignore[misc]

@@ -9,6 +9,7 @@ import numpy as np
 
 from shardwise.planning import constants
 from shardwise.planning.compute import Compute
+from shardwise.planning.gathering import Gathering
 from shardwise.planning.holdings import Holdings
 from shardwise.planning.memory import Activations
 from shardwise.planning.passes import Passes
@@ -17,9 +18,11 @@ from shardwise.planning.ranges import Array
 from shardwise.planning.routes import Route
 from shardwise.planning.sizes import Sizes
 from shardwise.spec.cluster import Cluster, Device
+from shardwise.spec.communicators import count_communicators
 from shardwise.spec.digest import model_digest
 from shardwise.spec.layout import Layout, recasts_weights
 from shardwise.spec.profile import Profile
+from shardwise.spec.rounds import rounds_per_step
 
 
 class Candidate(NamedTuple):
@@ -49,6 +52,8 @@ class Problem:
 
         self.holdings = cache(lambda tp: Holdings(profile, tp))
         self.placement = cache(self._placement)
+        self.control_seconds = cache(self._control_seconds)
+        self.unlike_gpus = cache(self._unlike_gpus)
         self.open_cuts = cache(self._open_cuts)
         self.recomputed = cache(self._recomputed)
         self._passes = cache(self._make_passes)
@@ -66,12 +71,12 @@ class Problem:
     def host_devices(self) -> int:
         return max(Counter(self.cluster.hosts).values())
 
-    @cached_property
-    def control_seconds(self) -> float:
-        """What every step costs: its bookkeeping, and two small exchanges among all ranks, idle ones too."""
-        everyone = self.fleet.routes.among(np.arange(len(self.cluster.devices))[None])
-        exchange = everyone.seconds("all_reduce", np.ones(1))[0] + constants.COLLECTIVE_SECONDS
-        return constants.STEP_SECONDS + 2 * float(exchange) * (everyone.devices > 1)
+    def _control_seconds(self, working_ranks: int) -> float:
+        """What every step costs: its bookkeeping, and the rounds in which all ranks agree on its result."""
+        ranks = len(self.cluster.devices)
+        farthest = self.fleet.routes.among(np.array([[0, ranks - 1]]))
+        each = float(farthest.seconds("send", np.ones(1))[0]) + constants.COLLECTIVE_SECONDS
+        return constants.STEP_SECONDS + rounds_per_step(ranks, working_ranks) * each
 
     def microbatches(self, rows: int, asked: int) -> int:
         """How many of the `asked` microbatches get any rows."""
@@ -82,33 +87,44 @@ class Problem:
         return Candidate(layout, placement, stages, recomputed, placement.dp.bucket_bytes)
 
     def passes(
-        self, placement: Placement, seat: Seat, microbatches: int, recomputed: tuple[int, ...]
+        self, placement: Placement, seat: Seat, microbatches: int, recomputed: tuple[int, ...], reshard: int
     ) -> Passes:
         rows = seat.rows / self.microbatches(seat.rows, microbatches)
-        return self._passes(
-            seat.device, rows, placement.tp, placement.fsdp, recomputed, self._recasts(placement.degrees)
-        )
+        gathering = self._gathering(placement.degrees, reshard)
+        return self._passes(seat.device, rows, placement.tp, placement.fsdp, recomputed, gathering)
 
     def activations(
-        self, degrees: Degrees, seat: Seat, microbatches: int, recomputed: tuple[int, ...]
+        self, degrees: Degrees, seat: Seat, microbatches: int, recomputed: tuple[int, ...], reshard: int
     ) -> Activations:
         rows = ceil(seat.rows / self.microbatches(seat.rows, microbatches))
-        return self._activations(rows, degrees.tp, degrees.pp > 1, recomputed, self._recasts(degrees))
+        return self._activations(
+            rows, degrees.tp, degrees.pp > 1, recomputed, self._gathering(degrees, reshard)
+        )
 
-    def context_bytes(self, seat: Seat) -> int:
+    def context_bytes(self, seat: Seat, communicators: int) -> int:
         """A measured device's memory is what was free, so its context is already out of it."""
         if seat.device.kind != "cuda":
             return 0
-        if self.cluster.measured:
-            return constants.COMMUNICATOR_BYTES * (len(self.cluster.devices) > 1 and self.limit_bytes is None)
-        return constants.CONTEXT_BYTES
+        links = (self.cluster.within_host, self.cluster.between_hosts)
+        measured = [x.communicator_bytes for x in links if x and x.communicator_bytes is not None]
+        each = max(measured, default=constants.COMMUNICATOR_BYTES)
+        return communicators * each + constants.CONTEXT_BYTES * (not self.cluster.measured)
 
-    def room_bytes(self, seat: Seat) -> float:
-        """What a seat has for tensors."""
-        return max(1.0, (seat.limit_bytes - self.context_bytes(seat)) / (1 + constants.MEMORY_MARGIN))
+    def room_bytes(self, seat: Seat, degrees: Degrees) -> float:
+        """What a seat has for tensors, if it holds only the communicators that all positions do."""
+        communicators = count_communicators(Layout(*degrees), position=0, stages=degrees.pp)
+        room_bytes = seat.limit_bytes - self.context_bytes(seat, communicators)
+        return max(1.0, room_bytes / (1 + constants.MEMORY_MARGIN))
 
-    def _recasts(self, degrees: Degrees) -> bool:
-        return recasts_weights(degrees.fsdp, degrees.pp) and not self.profile.compiled
+    def _gathering(self, degrees: Degrees, reshard: int) -> Gathering:
+        recasts = recasts_weights(degrees.fsdp, degrees.pp) and not self.profile.compiled
+        return Gathering(sharded=degrees.fsdp > 1, reshards=reshard == 1, recasts=recasts)
+
+    def _unlike_gpus(self, tp: int) -> tuple[int, int] | None:
+        """The first two neighbours that `tp` would join, and that are GPUs of different models."""
+        devices = self.cluster.devices
+        later = (rank for rank in range(1, len(devices)) if rank % tp and devices[rank].kind == "cuda")
+        return next(((x - 1, x) for x in later if devices[x - 1].name != devices[x].name), None)
 
     def _speed(self, device: Device) -> float:
         rows = max(1, self.batch_size // len(self.cluster.devices))
@@ -146,15 +162,21 @@ class Problem:
         return mask
 
     def _make_passes(
-        self, device: Device, rows: float, tp: Route, fsdp: Route, recomputed: tuple[int, ...], recasts: bool
+        self,
+        device: Device,
+        rows: float,
+        tp: Route,
+        fsdp: Route,
+        recomputed: tuple[int, ...],
+        gathering: Gathering,
     ) -> Passes:
         holdings = self.holdings(tp.devices)
         return Passes(
-            self.compute, self.sizes, holdings, device, rows, (tp, fsdp), self._mask(recomputed), recasts
+            self.compute, self.sizes, holdings, device, rows, (tp, fsdp), self._mask(recomputed), gathering
         )
 
     def _make_activations(
-        self, rows: int, tp: int, pipelined: bool, recomputed: tuple[int, ...], recasts: bool
+        self, rows: int, tp: int, pipelined: bool, recomputed: tuple[int, ...], gathering: Gathering
     ) -> Activations:
         return Activations(
             self.sizes,
@@ -163,5 +185,5 @@ class Problem:
             tp,
             self._mask(recomputed),
             pipelined=pipelined,
-            recasts=recasts,
+            gathering=gathering,
         )

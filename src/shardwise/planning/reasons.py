@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardwise.planning.holdings import Held
 from shardwise.planning.preference import TIE_MARGIN
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
@@ -46,6 +47,8 @@ def settings(problem: Problem, chosen: Priced) -> Iterator[str]:
     elif chosen.candidate.recomputed:
         recomputed = f"{len(chosen.candidate.recomputed)} of {len(problem.blocks)} blocks"
         yield f"Recomputing {recomputed} trades time for memory: the layout {_need(chosen)}."
+    if chosen.fits and layout.fsdp > 1 and not layout.reshard:
+        yield f"reshard=0 gathers the weights once a step, and keeps them: the layout {_need(chosen)}."
 
 
 def _comparison(problem: Problem, chosen: Priced, rival: Priced) -> str:
@@ -81,13 +84,16 @@ def _traffic(problem: Problem, priced: Priced) -> Iterator[tuple[float, str, Rou
     """What the busiest device sends in a step along each axis."""
     layout, placement = priced.layout, priced.candidate.placement
     count = problem.microbatches(placement.most_rows, layout.microbatches)
-    weights, gradients, _, loose, loose_gradients, tied = (
-        column.reshape(-1, layout.pp).sum(axis=0).max() for column in priced.held
-    )
+    held = Held._make(column.reshape(-1, layout.pp).sum(axis=0).max() for column in priced.held)
+    gradients = held.trainable_bytes
     if layout.dp > 1:
         yield float(placement.dp.wire_bytes("all_reduce", gradients / layout.fsdp)), "gradients", placement.dp
     if layout.fsdp > 1:
-        moved = count * (2 * (weights - loose) + gradients - loose_gradients) + loose + loose_gradients
+        holdings = problem.holdings(layout.tp)
+        gathers = count * (1 + (holdings.backward_gathers & ~holdings.kept))
+        gathered = (holdings.unit_bytes * gathers).sum() / layout.pp + held.loose_bytes
+        scattered = count * holdings.unit_trainable_bytes.sum() / layout.pp + held.loose_trainable_bytes
+        moved = (gathered if layout.reshard else held.gathered_bytes) + scattered
         yield float(placement.fsdp.wire_bytes("all_gather", moved)), "weights and gradients", placement.fsdp
     if layout.tp > 1:
         each = problem.sizes.exchange_wire_bytes(placement.tp, placement.most_rows / count)
@@ -96,7 +102,7 @@ def _traffic(problem: Problem, priced: Priced) -> Iterator[tuple[float, str, Rou
         rows, bounds = placement.most_rows / count, np.array(priced.bounds)
         sent = problem.sizes.entry.at(rows)[bounds[1:]] + problem.sizes.entry_gradient.at(rows)[bounds[:-1]]
         yield count * float(sent.reshape(-1, layout.pp).sum(axis=0).max()), "activations", placement.hops[1]
-        yield float(tied) / layout.fsdp, "tied weights' gradients", placement.ends
+        yield float(held.tied_bytes) / layout.fsdp, "tied weights' gradients", placement.ends
 
 
 def _over(route: Route) -> str:

@@ -20,16 +20,22 @@ def refusal(problem: Problem, pinned: Mapping[str, Any]) -> str | None:
             return why
     if pinned.get("recompute") and not problem.blocks:
         return "no part of the model can safely run twice, so nothing can be recomputed"
-    return _tensor_refusal(problem, degrees.tp) or _pipeline_refusal(problem, degrees, pinned.get("schedule"))
+    return _tensor_refusal(problem, degrees) or _pipeline_refusal(problem, degrees, pinned.get("schedule"))
 
 
-def _tensor_refusal(problem: Problem, tp: int) -> str | None:
-    split = problem.profile.tensor_split
+def _tensor_refusal(problem: Problem, degrees: Degrees) -> str | None:
+    split, tp = problem.profile.tensor_split, degrees.tp
     if tp == 1:
         return None
     if not split.divided_weights:
         return "tp finds no matrices that it can split" + "".join(
             f" ({note.rstrip('.')})" for note in split.notes[:1]
+        )
+    if (unlike := problem.unlike_gpus(tp)) and unlike[1] < degrees.devices:
+        first, second = (f"rank {rank} ({problem.cluster.devices[rank].name})" for rank in unlike)
+        return (
+            f"tp={tp} would join {first} and {second}, and different GPU models draw different dropout "
+            "masks and round differently, so their copies of the unsplit weights would drift apart"
         )
     return next(
         (f"tp={tp} cannot split the {count} {what}" for count, what in split.must_divide if count % tp), None

@@ -37,7 +37,8 @@ class Search:
     def score(self, priced: Priced) -> tuple[float, float]:
         """Lower is better. Of layouts that do not fit, the best is the one that comes nearest."""
         layout, degrees = priced.layout, priced.candidate.placement.degrees
-        factor = handicap(self._problem.profile, degrees, layout.zero, layout.microbatches, layout.schedule)
+        settings = layout.zero, layout.microbatches, layout.schedule, layout.reshard
+        factor = handicap(self._problem.profile, degrees, *settings)
         return 0.0 if priced.fits else priced.fullness, priced.seconds * factor
 
     def found(self) -> list[Priced]:

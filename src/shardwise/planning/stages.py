@@ -10,6 +10,7 @@ from shardwise.planning import constants
 from shardwise.planning.cuts import StageCosts, place_cuts
 from shardwise.planning.holdings import Held
 from shardwise.planning.memory import DeviceBytes, StageBytes, device_bytes
+from shardwise.planning.passes import Passes
 from shardwise.planning.placement import Seat
 from shardwise.planning.problem import Candidate, Problem
 from shardwise.planning.ranges import Array, Series
@@ -47,7 +48,7 @@ class Stages:
             return 0, segments
         pace = np.full(self.layout.pp, np.inf)
         for seat, positions in self.placement.seats.items():
-            passes = self.problem.passes(self.placement, seat, self.microbatches, self.candidate.recomputed)
+            passes = self._passes(seat)
             pace[positions] = np.minimum(pace[positions], 1 / max(passes.whole_seconds, 1e-12))
         done = pace[self.positions].cumsum()
         guess = np.searchsorted(passes.compute.before, passes.compute.total * done[:-1] / done[-1])
@@ -69,7 +70,7 @@ class Stages:
             stage = stage._replace(saved=stage.saved * self.rounds)
             alike = Held(*(column * self.rounds for column in held))
             needed = self._device_bytes(seat, alike, stage, _by_stage(self.positions, starts)).total
-            over = np.maximum(needed / self.problem.room_bytes(seat) - 1, 0)
+            over = np.maximum(needed / self.problem.room_bytes(seat, self.placement.degrees) - 1, 0)
             overflow = np.maximum(overflow, over * _by_stage(positions[self.positions], starts))
         return StageCosts(each + delay, load, overflow)
 
@@ -99,7 +100,7 @@ class Stages:
         return found
 
     def _seat_seconds(self, seat: Seat, starts: Array, stops: Array, held: Held) -> StageSeconds:
-        passes = self.problem.passes(self.placement, seat, self.microbatches, self.candidate.recomputed)
+        passes = self._passes(seat)
         forward, backward, compute = passes.seconds(starts, stops)
         syncing = Syncing(
             self.problem, self.placement, self.layout.zero, self.candidate.bucket_bytes, seat.device
@@ -123,7 +124,7 @@ class Stages:
             *(
                 syncing.reduce_seconds(held, hidden),
                 syncing.update_seconds(held),
-                syncing.gather_seconds(held),
+                syncing.gather_seconds(held) + passes.first_gather_seconds(starts, stops),
             ),
         )
 
@@ -150,9 +151,16 @@ class Stages:
             messages[:, :, boundaries] = np.stack(costs, axis=1)[:, :, None]
         return messages
 
+    def _passes(self, seat: Seat) -> Passes:
+        recomputed, reshard = self.candidate.recomputed, self.layout.reshard
+        return self.problem.passes(self.placement, seat, self.microbatches, recomputed, reshard)
+
     def _stage_bytes(self, seat: Seat, starts: Array, stops: Array) -> StageBytes:
         degrees, recomputed = self.placement.degrees, self.candidate.recomputed
-        return self.problem.activations(degrees, seat, self.microbatches, recomputed).of(starts, stops)
+        activations = self.problem.activations(
+            degrees, seat, self.microbatches, recomputed, self.layout.reshard
+        )
+        return activations.of(starts, stops)
 
     def _device_bytes(self, seat: Seat, held: Held, stage: StageBytes, positions: Array) -> DeviceBytes:
         layout = self.layout

@@ -12,6 +12,9 @@ from shardwise.planning.ranges import Array
 from shardwise.planning.routes import Operation
 from shardwise.spec.cluster import Device
 
+_ROUNDING_PASSES = 9
+"""Over a 16-bit copy's bytes in an update: six to compare it with its master, and three to write it anew."""
+
 
 class Syncing:
     def __init__(
@@ -57,18 +60,25 @@ class Syncing:
 
     def update_seconds(self, held: Held) -> Array:
         owners = self._dp if self._zero else 1
-        return self._compute.update_seconds(
+        update = self._compute.update_seconds(
             self._device, held.trainable_bytes / self._fsdp / owners, held.tensors
         )
+        rounding = _ROUNDING_PASSES * self._rounded_bytes(held) / owners
+        return update + rounding * self._compute.moving_seconds(self._device)
 
     def gather_seconds(self, held: Held) -> Array:
         seconds = np.zeros(held.bytes.shape)
         if self._fsdp > 1:
             seconds += self._placement.fsdp.seconds("all_gather", held.loose_bytes)
         if self._zero:
-            buckets, each = self._buckets("all_gather", held.trainable_bytes / self._fsdp)
+            updated = held.trainable_bytes / self._fsdp - self._rounded_bytes(held)
+            buckets, each = self._buckets("all_gather", updated)
             seconds += buckets * (each + host_call_seconds(self._device))
         return seconds
+
+    def _rounded_bytes(self, held: Held) -> Array:
+        """The 16-bit copies that lie beside their masters. `fsdp` keeps none."""
+        return held.rounded_bytes * (self._fsdp == 1)
 
     def _buckets(self, operation: Operation, total_bytes: Array) -> tuple[Array, Array]:
         """How many there are, and the seconds of each."""

@@ -11,7 +11,7 @@ import torch
 
 from shardwise.comm.groups import Group, Groups
 from shardwise.comm.world import World
-from shardwise.profiling.capacity import usable_cores
+from shardwise.profiling.capacity import free_bytes, usable_cores
 from shardwise.profiling.clock import seconds_of
 from shardwise.spec.cluster import Curve, Link
 
@@ -52,9 +52,12 @@ def _measure(world: World, name: str, sets: Sequence[Sequence[int]], senders: in
     devices = len(sets[0])
     pairs = [ranks[start : start + 2] for ranks in sets for start in range(0, devices - 1, 2)]
     with Groups(world, _TIMEOUT_SECONDS) as groups:
+        free_before = free_bytes(world.device, 1) if world.device.type == "cuda" else None
         group = groups.among(sets)
-        pair = group if devices == 2 else groups.among(pairs)
         message, busy_seconds = _long_message(world, group, devices, effort)
+        taken = None if free_before is None else free_before - free_bytes(world.device, 1)
+        communicator_bytes = None if taken is None else max(0, *world.exchange("measure links", taken))
+        pair = group if devices == 2 else groups.among(pairs)
         sizes = _sizes(message.numel(), devices, effort)
         part = (devices - 1) / devices
 
@@ -71,6 +74,7 @@ def _measure(world: World, name: str, sets: Sequence[Sequence[int]], senders: in
             send=curve(partial(_there_and_back, pair), 1, trips=2),
             measured_devices=devices,
             busy_seconds_per_byte=busy_seconds / (2 * part * message.nbytes),
+            communicator_bytes=communicator_bytes,
         )
 
 

@@ -13,7 +13,9 @@ def printable(text: str) -> str:
 
 
 def workload(plan: Plan) -> str:
-    return f"{_parameters(plan.weight_items)}, {counted(plan.batch_size, 'row')} a step, {plan.precision}"
+    return (
+        f"{_parameters(plan.weight_items)}, {counted(plan.batch_size, 'row')} a step, {plan.number_formats}"
+    )
 
 
 def devices_used(plan: Plan) -> str:

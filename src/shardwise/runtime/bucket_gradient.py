@@ -95,7 +95,8 @@ class BucketGradient:
             return
         flat = self._part(self.bucket.updated)
         for member, held in self._weights.optimized.items():
-            if used >> member.number & 1 and (part := self.bucket.updated_part(member, flat)):
+            is_lacking = used >> member.number & 1 and held.tensor.grad is None
+            if is_lacking and (part := self.bucket.updated_part(member, flat)):
                 held.tensor.grad = part[1]
 
     def clear(self) -> None:

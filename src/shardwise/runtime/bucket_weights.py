@@ -74,7 +74,9 @@ class FlatWeights:
     def _without_elements(self, primary: bool) -> list[Held]:
         """No run of the bucket covers these, and a checkpoint must still name them."""
         empty = (each for each in self.bucket.members if not each.items)
-        return [Held(each.name, each.piece, self._masters.new_empty(each.piece.shape), primary) for each in empty]
+        return [
+            Held(each.name, each.piece, self._masters.new_empty(each.piece.shape), primary) for each in empty
+        ]
 
 
 class MasterWeights(FlatWeights):
@@ -118,7 +120,8 @@ class ShardedWeights(FlatWeights):
         self._views = [member.view(self._whole) for member in bucket.members]
         # Between calls, a weight that is gathered for autocast in 16 bits still shows its own type.
         self._absent = [
-            placeholder(each.piece.shape, policy.compute_dtype(each.weight), team.device) for each in bucket.members
+            placeholder(each.piece.shape, policy.compute_dtype(each.weight), team.device)
+            for each in bucket.members
         ]
         self._whole.untyped_storage().resize_(0)
         self._gathering: Work | None = None

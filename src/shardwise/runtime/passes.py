@@ -115,7 +115,9 @@ class Passes:
         for inbox in dict.fromkeys(inboxes):
             inbox.expect(microbatches * inboxes.count(inbox))
 
-    def _forward(self, task: Task, stage: int, number: int, passage: Passage, losses: list[SliceLoss]) -> _Live:
+    def _forward(
+        self, task: Task, stage: int, number: int, passage: Passage, losses: list[SliceLoss]
+    ) -> _Live:
         live = _Live(passage)
         microbatch, layout, device = task.microbatches[number], self._team.layout, self._team.device
         if microbatch is None:

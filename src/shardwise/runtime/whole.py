@@ -29,7 +29,9 @@ class WholeModel:
         self._engine = engine
         self._team = engine.team
         self._weights = engine.weights
-        self._helds = {x.name: x for x in (engine.weights.computed_with if rounded else engine.weights.held)()}
+        self._helds = {
+            x.name: x for x in (engine.weights.computed_with if rounded else engine.weights.held)()
+        }
         given_types = {name: spec.dtype for name, spec in engine.weights.given.items()}
         self._types = engine.weights.compute_types if rounded else given_types
         self._copies = engine.weights.computed_with() if engine.weights.has_masters else []

@@ -43,6 +43,8 @@ class Link:
     """How many devices took part when the curves were taken."""
     busy_seconds_per_byte: float = 0.0
     """Compute time that a device loses for each byte on the wire. On a CPU, the cores move the bytes."""
+    communicator_bytes: int | None = None
+    """The GPU memory that one NCCL communicator took. None if that was not measured."""
 
 
 @dataclass(frozen=True)

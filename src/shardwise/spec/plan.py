@@ -112,6 +112,16 @@ class Plan:
     """What a step would take under `nn.DataParallel`."""
     timeline: tuple[Span, ...] = field(default=(), repr=False)
     """Empty for an alternative, and for a schedule of many thousand actions."""
+    weight_types: tuple[str, ...] = ()
+    """The types that forward sees the weights in, the commonest first. Empty if they are not known."""
+
+    @property
+    def number_formats(self) -> str:
+        """The precision, with the types that the weights really have where it does not name them."""
+        weights = f"{' and '.join(self.weight_types)} weights"
+        if self.weight_types in ((), (self.precision.partition("-")[0],)):
+            return self.precision
+        return weights if self.precision == "fp32" else f"{self.precision} with {weights}"
 
     @property
     def peak_bytes(self) -> int:
@@ -142,7 +152,7 @@ class Plan:
             "Notes": self.notes,
         }
         lines = [
-            f"{self.model} on {self.cluster}, batch size {self.batch_size:,}, {self.precision}",
+            f"{self.model} on {self.cluster}, batch size {self.batch_size:,}, {self.number_formats}",
             self._summary(),
         ]
         for title, items in sections.items():

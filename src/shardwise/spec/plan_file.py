@@ -13,7 +13,7 @@ from shardwise.spec.files import read_small_text, write_atomically
 from shardwise.spec.plan import Plan
 from shardwise.spec.plan_checks import inconsistency
 
-VERSION = 1
+VERSION = 2
 MAX_FILE_BYTES = 16 * 2**20
 _DERIVED = ("peak_bytes", "tensor_bytes", "fits")
 """Written for other programs to read, and worked out afresh here."""
@@ -45,11 +45,20 @@ def read_plan(path: str | os.PathLike[str]) -> Plan:
             "Upgrade shardwise, or plan again with this one."
         )
     try:
-        plan: Plan = _decode(Plan, content, "plan")
+        plan: Plan = _decode(Plan, _from_version_1(content) if version == 1 else content, "plan")
     except (InputError, RecursionError) as error:
         raise InputError(f"The plan file {path} is damaged: {str(error).rstrip('.')}. {remedy}") from None
     if broken := next(filter(None, map(inconsistency, (plan, *plan.alternatives))), None):
         raise InputError(f"The plan file {path} is damaged: {broken}. {remedy}")
+    return plan
+
+
+def _from_version_1(plan: Any) -> Any:
+    """It had no `reshard`, which it always did, and did not record the weights' types."""
+    match plan:
+        case {"layout": dict(layout), "alternatives": list(alternatives)}:
+            others = [_from_version_1(each) for each in alternatives]
+            return {"weight_types": [], **plan, "layout": {"reshard": 1, **layout}, "alternatives": others}
     return plan
 
 

@@ -23,7 +23,6 @@ from shardwise.tools.script_job import example_batch, workload_of
 from shardwise.torch_private import BatchNorm
 from shardwise.trainer import Trainer
 
-_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FP16_LOSS_SCALE = 1024.0
 
 
@@ -79,10 +78,19 @@ def verify(
 
 def _reference(workload: Workload, host_seed: int = 0) -> Gradients:
     """One forward and one backward of the whole batch, on the plain model."""
-    scale = _FP16_LOSS_SCALE if workload.precision == "fp16" else 1.0
-    with _shortage_explained(), workload.training_setup(), steady_draws(), exact_matmuls():
-        for module in (workload.model, *workload.frozen):
-            module.to(workload.device).zero_grad()
+    policy, roots = workload.policy, nn.ModuleList([workload.model, *workload.frozen])
+    scale = _FP16_LOSS_SCALE if policy.rules.scales_loss else 1.0
+    with (
+        _shortage_explained(),
+        workload.training_setup(),
+        policy.casts([roots]),
+        steady_draws(),
+        exact_matmuls(),
+    ):
+        roots.zero_grad()
+        for weight in roots.parameters():
+            weight.data = weight.data.to(policy.compute_dtype(weight))
+        roots.to(workload.device)
         seed_everything(workload.device, host_seed, even_if_steady=True)
         loss, _ = workload.run(workload.sample(count_rows(workload.example)))
         (loss * scale).backward()
@@ -117,7 +125,7 @@ def _give_running_statistics(norm: BatchNorm, model: nn.Module) -> None:
 
 def _coarsest_type(workload: Workload) -> torch.dtype:
     used = {weight.dtype for weight in workload.model.parameters() if weight.is_floating_point()}
-    return max(used | {_TYPES[workload.precision]}, key=lambda dtype: torch.finfo(dtype).eps)
+    return max(used | {workload.policy.half_dtype or torch.float32}, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 @contextmanager
