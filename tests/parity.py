@@ -20,18 +20,26 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.01)
 
 
+def in_bf16(model):
+    """Only its parameters. `model.bfloat16()` would also round a rotary embedding's frequencies."""
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16()
+    return model
+
+
 def plain_step(model, optimizer, loss, batch, clip_norm=CLIP_NORM, precision="fp32"):
     """The loss, the gradient's norm, and each gradient before clipping."""
     device = shardwise.device()
     optimizer.zero_grad()
+    running = in_bf16(copy.deepcopy(model)) if precision == "bf16-master" else model
     with torch.autocast(device.type, HALF_TYPES[precision]) if precision in HALF_TYPES else nullcontext():
-        value = loss(model, to_device(map_tensors(torch.clone, batch), device))
+        value = loss(running, to_device(map_tensors(torch.clone, batch), device))
     value = value[0] if isinstance(value, tuple) else value
     scale = 1024 if precision == "fp16" else 1
     (value * scale).backward()
-    for weight in model.parameters():
-        if weight.grad is not None:
-            weight.grad /= scale
+    for weight, used in zip(model.parameters(), running.parameters(), strict=True):
+        if used.grad is not None:
+            weight.grad = used.grad.to(weight.dtype) / scale
     gradients = {
         name: None if x.grad is None else x.grad.cpu().clone() for name, x in model.named_parameters()
     }
@@ -80,8 +88,9 @@ def check_parity(
     model = case.model.to(dtype) if dtype != torch.float32 else case.model
     batches = [case.batch(count, step) for step, count in enumerate(rows)]
     batches = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, batches)
-    plain, start = copy.deepcopy(model).to(shardwise.device()), weights_of(model)
-    plain_optimizer, precision = optimizer(plain), options.get("precision", "fp32")
+    plain, precision = copy.deepcopy(model).to(shardwise.device()), options.get("precision", "fp32")
+    plain = in_bf16(plain) if precision == "bf16-true" else plain
+    plain_optimizer, start = optimizer(plain), weights_of(plain)
     options = {"clip_norm": CLIP_NORM} | options
     trainer = shardwise.Trainer(model, optimizer(model), case.loss, batches[0], layout=layout, **options)
     with trainer:

@@ -54,8 +54,9 @@ def every_plan(problem):
         )
         for zero, microbatches, schedule, recompute in settings:
             stages = 2 * pp if schedule == "interleaved" else pp
-            if microbatches <= placement.most_rows:
-                layout = Layout(*degrees, zero, microbatches, schedule, recompute)
+            reshards = (1, 0) if degrees.fsdp > 1 and microbatches > 1 else (1,)
+            for reshard in reshards if microbatches <= placement.most_rows else ():
+                layout = Layout(*degrees, zero, microbatches, schedule, recompute, reshard)
                 candidate = problem.candidate(layout, placement, stages)
                 for cuts in combinations(range(1, problem.segments), stages - 1):
                     yield Priced.of(problem, candidate, (0, *cuts, problem.segments))

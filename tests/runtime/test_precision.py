@@ -15,15 +15,18 @@ from tests.awkward import Stack, case
 from tests.parity import assert_close, check_parity, plain_step, sgd
 
 LAYOUTS = ["dp=2", "fsdp=2", "tp=2", "pp=2,microbatches=2"]
-HALF_TOLERANCES = {"bf16": 4 * torch.finfo(torch.bfloat16).eps, "fp16": 4 * torch.finfo(torch.float16).eps}
+HALF_TOLERANCES = dict.fromkeys(("bf16", "bf16-master", "bf16-true"), 4 * torch.finfo(torch.bfloat16).eps) | {
+    "fp16": 4 * torch.finfo(torch.float16).eps
+}
 """A slice's products are rounded to 16 bits before they are summed, and the whole batch's after."""
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*LAYOUTS, "dp=2,zero=1"])
 @pytest.mark.parametrize("precision", HALF_TOLERANCES)
-def test_half_precision(ranks, layout, precision):
+@pytest.mark.parametrize("name", ["Llama", "Mixtral"])
+def test_half_precision(ranks, name, layout, precision):
     options = {"precision": precision, "tolerance": HALF_TOLERANCES[precision]}
-    ranks(2, lambda: check_parity(ARCHITECTURES["Llama"], layout, **options) and None)
+    ranks(2, lambda: check_parity(ARCHITECTURES[name], layout, **options) and None)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

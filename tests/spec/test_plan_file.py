@@ -26,7 +26,7 @@ def plan():
 def test_a_plan_of_every_version_trains(ranks, version):
     path = FIXTURES / f"version_{version}.json"
     stored, (ran, _) = json.loads(path.read_text()), ranks(2, check_parity, AWKWARD["Stack"], path)
-    assert vars(ran.layout) == stored["layout"]
+    assert vars(ran.layout) == {"reshard": 1} | stored["layout"]
     assert [stage.first_unit for stage in ran.stages] == [stage["first_unit"] for stage in stored["stages"]]
 
 
@@ -47,7 +47,7 @@ def test_a_plan_comes_back_whole_also_from_a_windows_editor(tmp_path, encoding, 
         (lambda text: text[:200], "is not JSON"),
         (lambda text: "[" * 100_000, "is not JSON"),
         (lambda text: "{}", "no format version"),
-        (lambda text: text.replace('"version": 1', '"version": 99'), "Upgrade shardwise"),
+        (lambda text: text.replace(f'"version": {VERSION}', '"version": 99'), "Upgrade shardwise"),
         (lambda text: text.replace('"shares"', '"share"'), "did you mean shares"),
         (lambda text: text.replace('"dp": 2', '"dp": "2"'), r"plan.layout.dp cannot be '2'"),
         (lambda text: text.replace('"pp": 2', '"pp": 1'), "2 stages, which do not suit"),
