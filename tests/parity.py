@@ -89,7 +89,7 @@ def check_parity(
     batches = [case.batch(count, step) for step, count in enumerate(rows)]
     batches = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, batches)
     plain, precision = copy.deepcopy(model).to(shardwise.device()), options.get("precision", "fp32")
-    plain = in_bf16(plain) if precision == "bf16-true" else plain
+    plain = {"bf16-true": in_bf16, "bf16-master": torch.nn.Module.float}.get(precision, lambda x: x)(plain)
     plain_optimizer, start = optimizer(plain), weights_of(plain)
     options = {"clip_norm": CLIP_NORM} | options
     trainer = shardwise.Trainer(model, optimizer(model), case.loss, batches[0], layout=layout, **options)

@@ -1,4 +1,4 @@
-"""`bf16-master` and `bf16-true`: what the optimizer updates, what forward sees, and what the user gets back."""
+"""`bf16-master` and `bf16-true`: what is updated, what forward sees, and what the user gets back."""
 
 import copy
 
@@ -70,15 +70,9 @@ def test_pairs_of_axes(ranks, layout):
 
 @pytest.mark.parametrize("name", ["DirectParameters", "FrozenAndUnused", "SometimesUsed", "UNet"])
 @pytest.mark.parametrize("layout", ["single,microbatches=2", "dp=2,zero=1", "fsdp=2"])
-def test_awkward_models(ranks, name, layout):
+def test_awkward_models_that_come_in_bf16(ranks, name, layout):
     options = {"precision": "bf16-master", "tolerance": TOLERANCE, "dtype": torch.bfloat16}
-
-    def with_fp32_weights():
-        case = AWKWARD[name]()
-        case.model.to = lambda device: case.model  # Only the batch is to be bf16.
-        return case
-
-    ranks(2, lambda: check_parity(with_fp32_weights, layout, **options) and None)
+    ranks(2, lambda: check_parity(AWKWARD[name], layout, **options) and None)
 
 
 @pytest.mark.parametrize(

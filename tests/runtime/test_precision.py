@@ -2,6 +2,8 @@
 
 import copy
 import math
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -40,6 +42,26 @@ def test_compile(ranks, layout):
         return torch._dynamo.utils.counters["stats"]["unique_graphs"] - before
 
     assert all(ranks(2, compiled_graphs))
+
+
+@pytest.mark.parametrize(("layout", "precision"), [("tp=2", "bf16"), ("fsdp=2", "bf16-master")])
+def test_like_blocks_share_one_compiled_graph_also_after_an_evaluation(ranks, layout, precision):
+    def count_graphs():
+        graphs, each = [], ARCHITECTURES["Llama"]()
+        batch, options = each.batch(4, 0), {"layout": layout, "precision": precision, "compile": True}
+        compile = partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+        torch.compiler.reset()
+        with (
+            mock.patch.object(torch, "compile", compile),
+            shardwise.Trainer(each.model, sgd(each.model), each.loss, batch, **options) as trainer,
+        ):
+            trainer.step(batch)
+            first = len(graphs)
+            trainer.evaluate([batch])
+            trainer.step(batch)
+        return sum("scaled_dot_product_attention" in graph.code for graph in graphs), len(graphs) - first
+
+    assert ranks(2, count_graphs) == [(1, 0)] * 2
 
 
 def with_lora():

@@ -31,7 +31,7 @@ class BucketGradient:
         self._used = 0
 
     def adopt(self, member: Member) -> None:
-        """Moves a new gradient into the bucket. Unless it is widened, autograd adds later ones to it there."""
+        """Moves a new gradient into the bucket. Unless it is widened, autograd adds later ones there."""
         gradient, is_first = member.weight.grad, member not in self._adopted
         if gradient is None or not (is_first or self.is_widened):
             return

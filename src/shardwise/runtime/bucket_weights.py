@@ -153,7 +153,7 @@ class ShardedWeights(FlatWeights):
             self._gathering, self._is_gathered = None, True
 
     def begin_call(self) -> None:
-        """Otherwise autograd would hold a repeated unit's whole gradient until it is back at the first call."""
+        """Or autograd would hold a repeated unit's whole gradient until it is back at the first call."""
         if len(self.bucket.kind.calls) > 1 and self.bucket.kind.trainable:
             for member in self.bucket.members:
                 forget_gradient_accumulator(member.weight)

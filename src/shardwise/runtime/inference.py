@@ -17,6 +17,7 @@ from shardwise.data.random_state import random_state_kept
 from shardwise.data.tree import map_tensors
 from shardwise.errors import InputError
 from shardwise.model.intercept import UnitCall, intercepted
+from shardwise.model.modes import modes_kept
 from shardwise.model.randomness import mix, seed_everything
 from shardwise.model.terms import Terms
 from shardwise.model.workload import scalars

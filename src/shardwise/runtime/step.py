@@ -172,7 +172,12 @@ class Stepper:
         engine.reducer.finish()
         engine.buffers.average_statistics(portion.rows_by_replica)
         scalars = engine.reducer.norm(), losses if team.place.tp == 0 else [], portion.device_checksum
-        norm, losses, checksum = scalars_on_host(scalars, team.device)  # The step's one wait for the device.
+        # The step's one wait for the device.
+        norm, losses, checksum, is_written = scalars_on_host(
+            (*scalars, engine.weights.written()), team.device
+        )
+        if is_written:
+            engine.weights.adopt_writes()
         return _Report(
             Tally.total(Tally.of(piece, task.weighting) for piece in losses),
             float(norm) * float(norm),
@@ -195,6 +200,7 @@ class Stepper:
 
     def _checked_mode(self) -> bool:
         self._engine.optimizer.check_unchanged()
+        self._engine.patches.check()
         for name in (name for name, weight in self._frozen if weight.requires_grad):
             raise InputError(
                 f"{name} was unfrozen after the trainer was built, and the plan has no place for its "

@@ -17,7 +17,11 @@ from shardwise.transforms.tensor_layers import Column, DividedExperts, Row, Shar
 
 
 def split_layers(model: nn.Module, splits: Splits, group: Group) -> Callable[[], None]:
-    """Returns the undo. The caller gives each weight its `splits.piece`, and sums `partial_weights`."""
+    """Returns the undo. The caller gives each weight its `splits.piece`, and sums `partial_weights`.
+
+    The new forwards are methods: `torch.compile` would compile anew for each callable object, and so for
+    each block, until it gives up.
+    """
     undo = ExitStack()
     if group.size == 1:
         return undo.close
@@ -26,9 +30,9 @@ def split_layers(model: nn.Module, splits: Splits, group: Group) -> Callable[[],
         _split_pair(undo, model, pair, group)
     for experts in splits.experts:
         module = layer(experts.module)
-        override(undo, module, "forward", DividedExperts(module, experts, group))
+        override(undo, module, "forward", DividedExperts(module, experts, group).forward)
     for name in splits.attentions:
-        override(undo, layer(name), "forward", DividedAttention(layer(name), group))
+        override(undo, layer(name), "forward", DividedAttention(layer(name), group).forward)
     for name in splits.embeddings:
         table = partial(Table(layer(name), group).run)
         vars(table)["__wrapped__"] = layer(name).forward
@@ -52,8 +56,8 @@ def _split_pair(undo: ExitStack, model: nn.Module, pair: Pair, group: Group) -> 
         first, last = matrix is sharers[0], matrix is sharers[-1]
         opens = draws if matrix is pair.columns[-1] else None
         column = Column(layer, matrix, group, pair.local, inputs[matrix.input_group], first, last, opens)
-        override(undo, layer, "forward", column)
+        override(undo, layer, "forward", column.forward)
     for matrix in pair.rows:
         layer = model.get_submodule(matrix.layer)
         closes = draws if matrix is pair.rows[-1] else None
-        override(undo, layer, "forward", Row(layer, matrix, group, pair.local, closes))
+        override(undo, layer, "forward", Row(layer, matrix, group, pair.local, closes).forward)

@@ -20,7 +20,7 @@ class DividedAttention:
         self._heads = module.num_heads // group.size
         self._draws = OwnDraws(group.index)
 
-    def __call__(
+    def forward(
         self,
         query: Tensor,
         key: Tensor,

@@ -45,7 +45,7 @@ class Column:
     last: bool
     opens: OwnDraws | None
 
-    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
         x = self.shared.enter(x, self.group, first=self.first, last=self.last)
         share = functional.linear(x, _weight(self.layer, self.matrix), getattr(self.layer, "bias", None))
@@ -64,7 +64,7 @@ class Row:
     local: bool
     closes: OwnDraws | None
 
-    def __call__(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
         if self.closes is not None:
             self.closes.close(x.device)
@@ -83,7 +83,7 @@ class DividedExperts:
         self._forward: Callable[..., Any] = module.forward
         self._muted_biases = experts.biases if group.index else ()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         args, kwargs = map_tensors(lambda x: entered(x, self._group), (args, kwargs))
         with ExitStack() as undo:
             for name in self._muted_biases:
