@@ -193,7 +193,7 @@ def main() -> int:
     precisions = ["bf16", JUDGED_PRECISION]
     parser.add_argument("--precision", nargs="+", choices=precisions, default=precisions)
     parser.add_argument("--microbatches", nargs="+", type=int, default=[1, 4])
-    parser.add_argument("--layout", default="fsdp=2,recompute=0", help="without microbatches")
+    parser.add_argument("--layout", default="fsdp=2,recompute=0,reshard=1", help="without microbatches")
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=128, help="in a microbatch")
