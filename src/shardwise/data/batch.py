@@ -60,6 +60,18 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), batch)
 
 
+def pinned(batch: Any) -> Any:
+    """With its host tensors in page-locked memory. A copy from any other may wait for the GPU."""
+
+    def pin(tensor: Tensor) -> Tensor:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+        if not (is_plain and tensor.is_cpu) or tensor.is_quantized or tensor.is_pinned():
+            return tensor
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+
+    return map_tensors(pin, batch)
+
+
 def batch_bytes(batch: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(batch))
 

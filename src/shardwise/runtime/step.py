@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardwise.data.batch import batch_bytes
+from shardwise.data.batch import batch_bytes, pinned
 from shardwise.data.loader import Share
 from shardwise.data.random_state import random_state_kept
 from shardwise.errors import InputError, LayoutError, ShardwiseWarning
@@ -156,6 +156,7 @@ class Stepper:
         for part in range(len(mine)):
             rows = rows_of_part(portion.batch, mine, part)
             count = count_before_forward(engine.workload, weighting, rows)
+            rows = pinned(rows) if engine.team.device.type == "cuda" else rows
             microbatches.append(Microbatch(rows, count) if count else None)
         factor = (progress.loss_scale or 1) / expected_count
         return Task(microbatches, weighting, factor, mix(progress.seed, progress.attempts))
