@@ -1,10 +1,12 @@
 """The Trainer: it plans a layout for a model, and trains the model that way."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import asdict
+from traceback import clear_frames
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.checkpoint.export import export_weights
+from shardwise.comm.errors import RemoteTraceback
 from shardwise.data.loader import Loader, Share
 from shardwise.data.loader_positions import Positions
 from shardwise.errors import InputError, NoFitError, RankError
@@ -26,7 +29,6 @@ from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.start import start
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
-from shardwise.spec.sizes import format_bytes
 
 if TYPE_CHECKING:
     from shardwise.checkpoint.state import TrainingState
@@ -92,6 +94,8 @@ class Trainer:
         self._parts: tuple[Engine, Stepper, Inference] | None = engine, Stepper(engine), Inference(engine)
         self._team, self._progress = engine.team, engine.progress
         self._is_lent = False
+        self._failure: BaseException | None = None
+        """The last error that ended a call midway."""
         self._positions = Positions()
         if isinstance(example, Loader):
             self._positions.track(example)
@@ -195,6 +199,39 @@ class Trainer:
 
         Without `restore`, nothing is gathered, and weights that this rank does not hold whole are NaN.
         """
+        first = self._failure if sys.exception() is self._failure else None
+        try:
+            self._close(restore)
+        except Exception as second:
+            if first is None:
+                raise
+            _note_failed_close(first, second)
+        else:
+            return
+        raise first  # In a `finally`, the second would hide it.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            try:
+                self._close(restore=True)
+            except NoFitError as failure:
+                if failure is self._failure:  # It ran out midway, and so has lost weights.
+                    raise
+                self._close(restore=False)
+            return
+        if self._parts is not None and self._team.device.type == "cuda":
+            self._parts[0].is_broken = True  # Freeing an NCCL group waits for the other ranks.
+        try:
+            self._close(restore=False)  # After an error, the other ranks may never come.
+        except Exception as second:
+            _note_failed_close(error, second)
+
+    def _close(self, restore: bool) -> None:
         if self._parts is None:
             return
         if restore or self._is_lent:
@@ -202,20 +239,7 @@ class Trainer:
                 WholeModel("close", engine).restore()
         else:
             self._parts[0].close()
-        self._parts = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        if kind is not None and self._parts is not None and self._team.device.type == "cuda":
-            self._parts[0].is_broken = True  # Freeing an NCCL group waits for the other ranks.
-        try:
-            self.close(restore=kind is None)  # After an error, the other ranks may never come.
-        except NoFitError:
-            self.close(restore=False)
+        self._parts = self._failure = None
 
     @contextmanager
     def _call(self, name: str) -> Iterator[tuple[Engine, Stepper, Inference]]:
@@ -225,17 +249,18 @@ class Trainer:
             raise InputError(f"{name} was called inside `with trainer.gathered()`. Call it after that block.")
         if self._parts[0].is_broken:
             raise RankError(f"{name} was called after a step that failed midway. Start the job again.")
+        engine, world = self._parts[0], self._team.world
         try:
-            with self._team.world.watching(name, self._study.arguments.timeout):
+            with world.watching(name, self._study.arguments.timeout):
                 yield self._parts
         except Exception as error:
             if not is_out_of_memory(error):
+                self._failure = error if engine.is_broken else self._failure
                 raise
-            raise NoFitError(
-                f"Rank {self._team.world.rank} ran out of memory in {name} under {self.plan.layout}, which "
-                f"was planned to need {format_bytes(self.plan.peak_bytes)}. "
-                + self._study.leaner_than(self.plan)
-            ) from error
+            clear_frames(error.__traceback__)  # They hold the activations, and closing needs the room.
+            rank = error.__cause__.rank if isinstance(error.__cause__, RemoteTraceback) else world.rank
+            self._failure = self._study.out_of_memory(self.plan, rank, name)
+            raise self._failure from error
 
     def _training_state(self, label: str, engine: Engine) -> "TrainingState":
         from shardwise.checkpoint.state import TrainingState
@@ -252,3 +277,8 @@ class Trainer:
             plan=self.plan,
             progress=asdict(self._progress) | {"positions": self._positions.state_dict()},
         )
+
+
+def _note_failed_close(first: BaseException, second: Exception) -> None:
+    reason = "it ran out of memory" if is_out_of_memory(second.__cause__ or second) else second
+    first.add_note(f"After this the trainer could not give the model back: {reason}")

@@ -1,15 +1,18 @@
 """From a script's arguments to a plan: survey on rank 0, measure on all ranks, choose on rank 0."""
 
 import os
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
 
 from shardwise.comm.world import World, world
-from shardwise.errors import NoFitError
+from shardwise.errors import NoFitError, ShardwiseError
 from shardwise.model.optimizers import fused
 from shardwise.model.pairs import find_splits
 from shardwise.model.splits import Splits
 from shardwise.model.survey import Survey, survey
 from shardwise.model.workload import Workload
+from shardwise.planning.constants import MEMORY_MARGIN
 from shardwise.planning.planner import plan, read_layout
 from shardwise.profiling.machine import measure_cluster
 from shardwise.profiling.measured import measure_profile
@@ -17,13 +20,15 @@ from shardwise.setup.agreement import agreed_workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.rehearsal import failed_cut
 from shardwise.spec.cluster import Cluster
-from shardwise.spec.layout import LayoutRequest
+from shardwise.spec.layout import Layout, LayoutRequest, parse_layout
 from shardwise.spec.plan import Plan
 from shardwise.spec.profile import Profile
 from shardwise.spec.sizes import format_bytes
 
 LAYOUT_VARIABLE = "SHARDWISE_LAYOUT"
 """Set by `shardwise run --layout`. It overrides the script."""
+_SAVINGS = (0.2, 0.05)
+"""The shares of its tensors that a layout should save after one has run out of memory, best first."""
 
 
 @dataclass
@@ -41,13 +46,44 @@ class Study:
         limit_bytes = limit_bytes or self.arguments.memory_limit_bytes
         return plan(self.profile, self.cluster, layout=layout, memory_limit=limit_bytes)
 
-    def leaner_than(self, failed: Plan) -> str:
-        """Advice for a plan that ran out of memory."""
-        try:
-            leaner = self.plan("auto", int(0.8 * failed.peak_bytes))
-        except NoFitError:
-            return "No layout needs much less. Use smaller batches, precision='bf16', or more devices."
-        return f"Use layout='{leaner.layout}', which needs {format_bytes(leaner.peak_bytes)}."
+    def out_of_memory(self, failed: Plan, rank: int, label: str) -> NoFitError:
+        return NoFitError(
+            f"Rank {rank} ran out of memory in {label} under {failed.layout}, which was planned to need "
+            f"{format_bytes(failed.peak_bytes)}. {self._advice(failed)}"
+        )
+
+    def _advice(self, failed: Plan) -> str:
+        for saving in _SAVINGS:
+            with suppress(ShardwiseError):  # The planner's refusal must not hide what happened.
+                for text, leaner in self._leaner_plans(failed, saving):
+                    option = f"--layout {text}" if os.environ.get(LAYOUT_VARIABLE) else f"layout='{text}'"
+                    return f"Use {option}, which needs {format_bytes(leaner.peak_bytes)}."
+        precision = ", precision='bf16'," if self.arguments.precision == "fp32" else ""
+        return f"No layout needs much less. Use smaller batches{precision} or more devices."
+
+    def _leaner_plans(self, failed: Plan, saving: float) -> Iterator[tuple[str, Plan]]:
+        """Those that hold this share less in tensors, fastest first, each with the text that asks for it."""
+        most_bytes = (1 - saving) * failed.tensor_bytes
+        # What a plan reserves beside its tensors may depend on its limit, so it is priced under one.
+        peak_bytes = self.plan(failed, failed.peak_bytes).peak_bytes
+        limit_bytes = peak_bytes - saving * failed.tensor_bytes * (1 + MEMORY_MARGIN)
+        best = self.plan("auto", max(1, int(limit_bytes)))
+        for found in (best, *best.alternatives):
+            if found.fits and found.tensor_bytes <= most_bytes:
+                text, advised = self._asking_for(found.layout)
+                if advised.tensor_bytes <= most_bytes and advised.peak_bytes < failed.peak_bytes:
+                    yield text, advised
+
+    def _asking_for(self, layout: Layout) -> tuple[str, Plan]:
+        """A layout's text leaves out default values, which the planner would then choose anew."""
+        text, wanted = str(layout), asdict(layout)
+        while True:
+            given, pinned = self.plan(text), parse_layout(text).fixed
+            found = asdict(given.layout)
+            strayed = [key for key in wanted if key not in pinned and found[key] != wanted[key]]
+            if not strayed:
+                return text, given
+            text += "".join(f",{key}={wanted[key]}" for key in strayed)
 
 
 def measured_profile(arguments: TrainerArguments) -> tuple[Profile, Cluster]:

@@ -8,6 +8,7 @@ import torch
 from shardwise.checkpoint.sources import open_source
 from shardwise.comm.world import world
 from shardwise.errors import ShardwiseWarning
+from shardwise.profiling.capacity import is_out_of_memory
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.team import Team
 from shardwise.runtime.update import UpdateRule
@@ -37,14 +38,19 @@ def start(arguments: TrainerArguments) -> tuple[Study, Engine]:
         if ranks.rank == 0:
             _announce(study, plan)
         scheduler = arguments.scheduler if arguments.scheduler_step == "update" else None
-        return study, Engine(
-            *(workload, study.survey, study.splits, Team(ranks, plan, arguments.timeout)),
-            UpdateRule(arguments.clip_norm, scheduler, arguments.ema),
-            seed=seed,
-            compile=arguments.compile,
-            source=source,
-            from_source=from_source,
-        )
+        try:
+            return study, Engine(
+                *(workload, study.survey, study.splits, Team(ranks, plan, arguments.timeout)),
+                UpdateRule(arguments.clip_norm, scheduler, arguments.ema),
+                seed=seed,
+                compile=arguments.compile,
+                source=source,
+                from_source=from_source,
+            )
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise study.out_of_memory(plan, ranks.rank, "Trainer") from error
 
 
 def _announce(study: Study, plan: Plan) -> None:
