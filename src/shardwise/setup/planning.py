@@ -64,9 +64,7 @@ class Study:
     def _leaner_plans(self, failed: Plan, saving: float) -> Iterator[tuple[str, Plan]]:
         """Those that hold this share less in tensors, fastest first, each with the text that asks for it."""
         most_bytes = (1 - saving) * failed.tensor_bytes
-        # What a plan reserves beside its tensors may depend on its limit, so it is priced under one.
-        peak_bytes = self.plan(failed, failed.peak_bytes).peak_bytes
-        limit_bytes = peak_bytes - saving * failed.tensor_bytes * (1 + MEMORY_MARGIN)
+        limit_bytes = failed.peak_bytes - saving * failed.tensor_bytes * (1 + MEMORY_MARGIN)
         best = self.plan("auto", max(1, int(limit_bytes)))
         for found in (best, *best.alternatives):
             if found.fits and found.tensor_bytes <= most_bytes:
