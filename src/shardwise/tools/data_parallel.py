@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.data.batch import count_rows, slice_rows, to_device
-from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.workload import Workload
 from shardwise.spec.shares import split_rows
 from shardwise.torch_private import register_replicated_parameters
@@ -22,10 +21,10 @@ class _WithLoss(nn.Module):
         self.model, self._workload = workload.model, workload
 
     def forward(self, batch: Any) -> Tensor:
-        policy = PrecisionPolicy(self._workload.precision, [self.model])
+        policy = self._workload.policy
         # Each replica's thread inherits whether autocast is on, but not its type, and would run in fp16.
         # Its casts replace `forward` on one module, so each replica needs its own.
-        with self._workload.autocast(), policy.casts() if policy.rules.autocast else nullcontext():
+        with self._workload.autocast(), policy.casts([self.model]) if policy.rules.autocast else nullcontext():
             result = self._workload.loss(self.model, batch)
         loss: Tensor = result[0] if isinstance(result, tuple) else result
         return loss.reshape(1)
@@ -64,7 +63,7 @@ class DataParallelLoop:
         self._compute_dtypes = {each: dtype for each, dtype in compute_dtypes.items() if dtype != each.dtype}
         self._casts = ExitStack()
         if policy.rules.casts_parameters:  # These casts are hooks, which the replicas inherit.
-            self._casts.enter_context(policy.casts())
+            self._casts.enter_context(policy.casts([workload.model, *workload.frozen]))
         self._model = _ByRows(_WithLoss(workload), device_ids=list(range(devices)))
         self._scaler = torch.amp.GradScaler(workload.device.type, enabled=policy.rules.scales_loss)
 
