@@ -22,9 +22,10 @@ class _WithLoss(nn.Module):
 
     def forward(self, batch: Any) -> Tensor:
         policy = self._workload.policy
+        # Under autocast the casts replace `forward` on one module, so each replica needs its own.
+        casts = policy.casts([self.model]) if policy.rules.autocast else nullcontext()
         # Each replica's thread inherits whether autocast is on, but not its type, and would run in fp16.
-        # Its casts replace `forward` on one module, so each replica needs its own.
-        with self._workload.autocast(), policy.casts([self.model]) if policy.rules.autocast else nullcontext():
+        with self._workload.autocast(), casts:
             result = self._workload.loss(self.model, batch)
         loss: Tensor = result[0] if isinstance(result, tuple) else result
         return loss.reshape(1)
