@@ -36,7 +36,10 @@ class Runner:
         self._stop()
 
     def run(self, sections: Sequence[Section], deadline: float) -> Iterator[Task]:
-        """Yields each task once it has its outcome. Time that a section leaves goes to the later ones."""
+        """Yields each task once it has its outcome. Time that a section leaves goes to the later ones.
+
+        Time that is left at the end goes to the parity cases that ran out of it, which are yielded again.
+        """
         nccl_failed = False
         for index, section in enumerate(sections):
             now = time.monotonic()
@@ -50,6 +53,14 @@ class Runner:
                     self._run_task(task, section.ranks, min(end, time.monotonic() + section.task_seconds))
                 nccl_failed |= task.kind == "nccl" and task.result is None
                 yield task
+        for section in sections:
+            for task in section.tasks:
+                if (task.kind, task.failure) == ("parity", OUT_OF_TIME) and time.monotonic() < deadline:
+                    task.failure = None
+                    self._run_task(
+                        task, section.ranks, min(deadline, time.monotonic() + section.task_seconds)
+                    )
+                    yield task
 
     def _run_task(self, task: Task, ranks: int, end: float) -> None:
         with self._log.open("a") as log:

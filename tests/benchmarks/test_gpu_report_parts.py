@@ -85,9 +85,11 @@ for line in sys.stdin:
 def test_a_task_that_hangs_dies_or_raises_is_named_and_costs_no_other(benchmark_module, tmp_path):
     plan, runner = benchmark_module("gpu_report.sections"), benchmark_module("gpu_report.runner")
     tasks = [plan.Task("parity", "", {"fault": fault}) for fault in ("hangs", "dies", "raises", None)]
+    late = plan.Task("parity", "", {"fault": None})
+    sections = [plan.Section(1, 0, [late]), plan.Section(1, 1, tasks, task_seconds=2)]
     machine, command = plan.Machine(("A GPU",), False, ""), [sys.executable, "-Sc", STAND_IN_RANK]
     with runner.Runner(machine, tmp_path, tmp_path / "log", command) as ranks:
-        list(ranks.run([plan.Section(1, 1, tasks, task_seconds=3)], time.monotonic() + 60))
+        list(ranks.run(sections, time.monotonic() + 60))
     failures = ["out of time", "rank 0 ended with status 3. See log", "planted", None]
     assert [task.failure for task in tasks] == failures
-    assert tasks[-1].result == {}
+    assert tasks[-1].result == late.result == {}
