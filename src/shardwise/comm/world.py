@@ -112,7 +112,10 @@ class World:
             return (combine(low[0], high[0]), low[1]) if low and high and low[1] == high[1] else None
 
         with self._explaining(label):
-            if result := self._exchange.reduce((value, label), if_in_step, self.timeout_seconds):
+            result: tuple[T, str] | None = self._exchange.reduce(
+                (value, label), if_in_step, self.timeout_seconds
+            )
+            if result is not None:
                 return result[0]
             raise _out_of_step(self._exchange.reduce([label], operator.add, self.timeout_seconds))
 
