@@ -51,6 +51,29 @@ def test_a_step_waits_for_the_device_once(ranks, layout, device):
     assert sum(second.values()) == (0 if is_idle_without_a_checksum else 1), second
 
 
+def waits_with_every_option(layout, precision):
+    simgpu = pytest.importorskip("simgpu")
+    model, batch = classifier().append(nn.BatchNorm1d(8)), make_batch("cpu")
+    optimizer = torch.optim.AdamW(model.parameters())
+    loader = shardwise.Loader([{key: batch[key][row] for key in batch} for row in range(12)] * 8, 12)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    options = {"precision": precision, "ema": 0.9, "clip_norm": 1.0, "scheduler": scheduler}
+    waits = []
+    with shardwise.Trainer(model, optimizer, loss, loader, layout=layout, **options) as trainer:
+        for share in trainer.batches(loader):
+            with simgpu.count() as counts:
+                trainer.step(share)
+            waits.append(counts.waits)
+        assert trainer.steps > 1
+    return waits
+
+
+@pytest.mark.parametrize(("layout", "precision"), [("dp=2,zero=1", "fp16"), ("fsdp=2", "bf16-master")])
+def test_no_option_adds_a_wait(ranks, layout, precision):
+    for waits in ranks(2, waits_with_every_option, layout, precision):
+        assert [each.total() for each in waits] == [1] * 8, waits
+
+
 def refuse_a_reordered_batch(layout, local):
     model, batch = classifier(), make_batch("cuda")
     other = batch | {"x": batch["x"].flip(0)} if dist.get_rank() else batch
