@@ -71,6 +71,70 @@ def checkpoints_diverted(unless: Callable[[], bool]) -> Iterator[Callable[[], bo
         module.CheckpointFunction, module._checkpoint_without_reentrant_generator = reentrant, plain
 
 
+@contextmanager
+def functions_intercepted(around: Callable[[Callable[[], Any], Any], Any]) -> Iterator[None]:
+    """Hands every call of an `autograd.Function` to `around(run, arguments)`.
+
+    Libraries keep `apply` under a name of their own, so the base class's, which it calls, is replaced.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    before = vars(base).get("apply")
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = super(base, cls).apply if before is None else before.__get__(None, cls)
+        return around(lambda: run(*args, **kwargs), (args, kwargs))
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        if before is None:
+            del base.apply
+        else:
+            base.apply = before
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No function mode or dispatch mode sees what happens inside."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it is one of `torch.ops`."""
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def arguments_by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def fp32_precision(backend: str, operator: str) -> str:
+    """A TF32 switch. One that is "none" reads as its backend's "all", and that as the "generic" one."""
+    return torch._C._get_fp32_precision_getter(backend, operator)
+
+
+def set_fp32_precision(backend: str, operator: str, precision: str) -> None:
+    """`torch.backends.mkldnn.fp32_precision` sets the generic switch, and not its own."""
+    torch._C._set_fp32_precision_setter(backend, operator, precision)
+
+
+@contextmanager
+def old_cudnn_switch_ignored() -> Iterator[None]:
+    """Makes `cudnn.flags()` pass over `allow_tf32`, which raises if it disagrees with the newer switches.
+
+    Setting it to agree would wipe out their default state, which nothing can set again.
+    """
+    native: Any = torch._C
+    before = native._get_cudnn_allow_tf32, native._set_cudnn_allow_tf32
+    native._get_cudnn_allow_tf32, native._set_cudnn_allow_tf32 = lambda: False, lambda _: None
+    try:
+        yield
+    finally:
+        native._get_cudnn_allow_tf32, native._set_cudnn_allow_tf32 = before
+
+
 def latest_node_number() -> int:
     """Names the autograd node that this thread made last: below autograd, the running operator's own."""
     return int(torch.autograd._get_sequence_nr()) - 1

@@ -31,7 +31,7 @@ class Initialisers:
 
     def make(self, name: str) -> Tensor | None:
         """The weight's start, which only its name and the seed decide. None if no initialiser sets it."""
-        with random_state_kept(), torch.no_grad():
+        with random_state_kept(), torch.no_grad(), torch.device("cpu"):
             seed_host(self._seed, name)
             value = replay(self._writes[name], self._blank(name)) if self._writes.get(name) else None
             return self._from_modules(name) if value is None else value

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from shardwise.data.random_state import RandomState, random_state_kept, seed_host
+from shardwise.data.random_state import RandomState, random_state_kept, seed_host, torch_generators
 from shardwise.data.tree import leaves
 from shardwise.errors import ShardwiseWarning
 
@@ -53,15 +53,17 @@ class IndexedRows:
         stop = len(order) - len(order) % size if self._recipe.drop_last else len(order)
         batches = (order[start : start + size] for start in range(first_batch * size, stop, size))
         self._requests.pending = ((epoch, batch.tolist(), span(len(batch))) for batch in batches)
-        return iter(self._loader)
+        return _started(self._loader)
 
     def _order(self, epoch: int) -> torch.Tensor:
-        with random_state_kept():
-            seed_host(self._recipe.seed, epoch, "order")
-            if self._sampler is not None:
-                _announce_epoch(self._sampler, epoch)
-                return torch.tensor([int(index) for index in self._sampler], dtype=torch.int64)
-            return (torch.randperm if self._shuffle else torch.arange)(len(self._recipe.dataset))
+        device = torch.get_default_device()
+        with random_state_kept(device):
+            _seed(device, self._recipe.seed, epoch, "order")
+            with torch.device("cpu"):  # The order must not depend on the script's default device.
+                if self._sampler is not None:
+                    _announce_epoch(self._sampler, epoch)
+                    return torch.tensor([int(index) for index in self._sampler], dtype=torch.int64)
+                return (torch.randperm if self._shuffle else torch.arange)(len(self._recipe.dataset))
 
 
 class StreamedRows:
@@ -74,7 +76,7 @@ class StreamedRows:
     def read(self, epoch: int, first_batch: int, span: Span) -> Iterator[Read]:
         _announce_epoch(self._recipe.dataset, epoch)
         spans = [span(rows) for rows in range(1, self._recipe.batch_size + 1)]
-        reads = iter(_torch_loader(_Batcher(self._recipe, epoch, spans), **self._options))
+        reads = _started(_torch_loader(_Batcher(self._recipe, epoch, spans), **self._options))
         workers = max(1, self._options.get("num_workers", 0))
         openings = [checksum for checksum in islice(reads, workers) if checksum is not None]
         if len(set(openings)) == len(openings):
@@ -106,10 +108,10 @@ class _Fetcher(Dataset[Read]):
 
     def __getitem__(self, request: _Request) -> Read:
         epoch, indices, span = request
-        rows = []
-        with random_state_kept():
+        rows, device = [], torch.get_default_device()
+        with random_state_kept(device):
             for index in indices[span]:
-                seed_host(self._recipe.seed, epoch, index)
+                _seed(device, self._recipe.seed, epoch, index)
                 rows.append(self._recipe.dataset[index])
             batch = self._recipe.collate(rows) if rows else None
         return Read(batch, len(indices), zlib.crc32(repr(indices).encode()))
@@ -125,26 +127,26 @@ class _Batcher(IterableDataset[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         recipe, info = self._recipe, get_worker_info()
-        worker = info.id if info else 0
-        with random_state_kept():
-            seed_host(recipe.seed, self._epoch, "stream")
+        worker, device = info.id if info else 0, torch.get_default_device()
+        with random_state_kept(device):
+            _seed(device, recipe.seed, self._epoch, "stream")
             stream = iter(recipe.dataset)
             opening = list(islice(stream, 1))
             if worker:
-                seed_host(recipe.seed, self._epoch, "stream", worker)
-            stream_state = RandomState()
+                _seed(device, recipe.seed, self._epoch, "stream", worker)
+            stream_state = RandomState(device)
         yield _checksum(opening) if opening else None
         stream = chain(opening, stream)
         for number in count():
-            with random_state_kept():
+            with random_state_kept(device):
                 stream_state.restore()
                 rows = list(islice(stream, recipe.batch_size))
-                stream_state = RandomState()
+                stream_state = RandomState(device)
                 if not rows or (recipe.drop_last and len(rows) < recipe.batch_size):
                     return
                 checksum = _checksum(rows[0])  # Before collating, which may change rows in place.
                 span = self._spans[len(rows) - 1]
-                seed_host(recipe.seed, self._epoch, worker, number, span.start)
+                _seed(device, recipe.seed, self._epoch, worker, number, span.start)
                 batch = recipe.collate(rows[span]) if rows[span] else None
             yield Read(batch, len(rows), checksum)
 
@@ -152,6 +154,19 @@ class _Batcher(IterableDataset[Any]):
 def _torch_loader(dataset: Dataset[Any], **options: Any) -> DataLoader[Any]:
     # Without a generator of its own, a DataLoader draws from the caller's at each epoch.
     return DataLoader(dataset, batch_size=None, collate_fn=_as_is, generator=torch.Generator(), **options)
+
+
+def _started(loader: DataLoader[Any]) -> Iterator[Any]:
+    """A loader draws its seed on the default device, and forked workers, which cannot use CUDA, keep it."""
+    with torch.device("cpu"):
+        return iter(loader)
+
+
+def _seed(device: torch.device, *key: int | str) -> None:
+    """A data set draws on the script's default device, as well as on the host."""
+    seed_host(*key)
+    for generator in torch_generators(device)[1:]:
+        generator.manual_seed(torch.initial_seed())
 
 
 def _as_is(read: Any) -> Any:

@@ -93,7 +93,9 @@ def optimizer_refusals(optimizer: Optimizer, device: torch.device) -> dict[str, 
     name = type(optimizer).__name__
     generator = torch.Generator().manual_seed(0)
     # A start and two gradients, for two matrices of different scales.
-    first, second = (torch.randn(3, 8, 6, generator=generator).to(device) * scale for scale in (1, 5))
+    first, second = (
+        torch.randn(3, 8, 6, generator=generator, device="cpu").to(device) * scale for scale in (1, 5)
+    )
     refusals: dict[str, str] = {}
     for group in {repr(_settings(group)): group for group in optimizer.param_groups}.values():
         try:

@@ -1,13 +1,12 @@
-"""Stand-ins for tensors that live elsewhere, and a way to lend weights to code that touches them."""
+"""Stand-ins for tensors that live elsewhere."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.data.tree import map_tensors
-from shardwise.torch_private import DispatchMode
+from shardwise.torch_private import is_fake
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -18,6 +17,14 @@ def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) 
 
 def is_placeholder(tensor: Tensor) -> bool:
     return tensor.numel() > 1 and not any(tensor.stride())
+
+
+def lacks_values(tensor: Tensor) -> bool:
+    """Whether it is on the meta device, or is a placeholder that a closed trainer left."""
+    if tensor.is_meta:
+        return True
+    is_one_element = tensor.numel() > 0 and not any(tensor.stride()) and not is_fake(tensor)
+    return is_one_element and bool(tensor[(0,) * tensor.ndim].isnan())
 
 
 def replace_weights(model: nn.Module, replacements: Mapping[Any, Tensor]) -> None:
@@ -35,19 +42,3 @@ def stand_ins_for_empty(model: nn.Module, device: torch.device) -> dict[Tensor, 
         for weight in model.parameters()
         if weight.is_meta
     }
-
-
-class Lending(DispatchMode):
-    """Gives each operator `fetch(weight)` in place of an absent weight."""
-
-    def __init__(self, absent: Container[Tensor], fetch: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self._absent = absent
-        self._fetch = fetch
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_tensors(self._lend, (args, kwargs or {}))
-        return func(*args, **kwargs)
-
-    def _lend(self, tensor: Tensor) -> Tensor:
-        return self._fetch(tensor) if tensor in self._absent else tensor

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -13,10 +14,11 @@ from shardwise.data.batch import count_rows
 from shardwise.errors import InputError
 from shardwise.model.crossings import Crossings
 from shardwise.model.optimizers import optimizer_refusals
+from shardwise.model.out_of_memory import is_out_of_memory, shortage_explained, unless_out_of_memory
 from shardwise.model.parameter_uses import compute_type_names, describe_parameters
 from shardwise.model.trace import Trace
 from shardwise.model.tracer import NeedsBackward, trace
-from shardwise.model.weighting import Weighting, find_weighting
+from shardwise.model.weighting import FEWEST_ROWS, Weighting, find_weighting
 from shardwise.model.workload import Workload
 from shardwise.spec.structure import Call, Cut, Structure
 from shardwise.torch_private import BatchNorm, RunningNorm, has_gradient_hooks, has_step_hooks
@@ -40,8 +42,10 @@ class Survey:
 
 def survey(workload: Workload, *, values: bool) -> Survey:
     """With `values=False`, nothing is checked numerically and repeated blocks run once."""
-    with workload.probing(), _generation_refused(workload.model):
-        traced, refusals = _trace(workload, skip_repeats=not values)
+    with shortage_explained(), workload.probing(), _generation_refused(workload.model):
+        # One row is a poor sample, but where two do not fit in forward, training has only one.
+        trace_rows = partial(_trace, workload, skip_repeats=not values)
+        traced, refusals = unless_out_of_memory(partial(trace_rows, 2)) or trace_rows(1)
         weighting = (
             find_weighting(workload, _rows_to_check(workload, traced)) if values else Weighting("rows")
         )
@@ -61,15 +65,15 @@ def survey(workload: Workload, *, values: bool) -> Survey:
     return Survey(structure, traced, weighting, refusals, tuple(notes), workload.is_fused)
 
 
-def _trace(workload: Workload, skip_repeats: bool) -> tuple[Trace, dict[str, str]]:
+def _trace(workload: Workload, rows: int, skip_repeats: bool) -> tuple[Trace, dict[str, str]]:
     why = "the loss calls none of the model's layers"
     try:
         try:
-            traced = trace(workload, 2, skip_repeats)
-        except Exception:
-            if not skip_repeats:
+            traced = trace(workload, rows, skip_repeats)
+        except Exception as error:
+            if not skip_repeats or is_out_of_memory(error):
                 raise
-            traced = trace(workload, 2)  # The glue reads something that the skipped blocks leave behind.
+            traced = trace(workload, rows)  # The glue reads something that the skipped blocks leave behind.
     except NeedsBackward:
         why = "the loss takes gradients itself, which needs the whole model and its graph in one place"
     else:
@@ -81,13 +85,14 @@ def _trace(workload: Workload, skip_repeats: bool) -> tuple[Trace, dict[str, str
         if traced.calls and not workload.is_fused:
             return traced, {}
     workload.fuse_units()
-    return trace(workload, 2), dict.fromkeys(("pp", "tp", "fsdp", "recompute"), why)
+    return trace(workload, rows), dict.fromkeys(("pp", "tp", "fsdp", "recompute"), why)
 
 
 def _rows_to_check(workload: Workload, traced: Trace) -> int:
     outputs = (value for node in traced.nodes for value in node.outputs if not value.is_view)
     largest = max(prod(value.shape) * value.dtype.itemsize for value in outputs)
-    return max(3, min(count_rows(workload.example), 32, _CHECK_BYTES * traced.rows // max(largest, 1)))
+    fitting = _CHECK_BYTES * traced.rows // max(largest, 1)
+    return max(FEWEST_ROWS, min(count_rows(workload.example), 32, fitting))
 
 
 def _structure(workload: Workload, traced: Trace, weighting: Weighting) -> Structure:

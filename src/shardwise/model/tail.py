@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_
 
 from shardwise.data.tree import tensors_in
 from shardwise.model.intercept import UnitCall
+from shardwise.model.out_of_memory import is_out_of_memory
 
 _UNITS = 3
 """Enough for a model with several heads."""
@@ -63,8 +64,10 @@ class Tail:
         edges = {key: edge for key, edge in edges.items() if edge.node not in inner}
         try:
             found = torch.autograd.grad(loss, list(edges.values()), allow_unused=True)
-        except Exception:  # The way there leads through something that was not kept.
-            return {}
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return {}  # The way there leads through something that was not kept.
         return {key: _projected(each) for key, each in zip(edges, found, strict=True) if each is not None}
 
 
@@ -72,10 +75,10 @@ def gradients_add_up(
     whole: Gradients, parts: Sequence[Gradients], factors: Sequence[float], tolerance: float
 ) -> bool:
     """Sorting spares us from knowing which dimension holds the rows."""
-    for key, expected in whole.items():
+    for key, gradient in whole.items():
         if all(key in part for part in parts):
-            scaled = (part[key].nan_to_num() * factor for part, factor in zip(parts, factors, strict=True))
-            found = torch.cat(list(scaled))
+            scaled = (part[key] * factor for part, factor in zip(parts, factors, strict=True))
+            found, expected = torch.cat(list(scaled)).nan_to_num(0, 0, 0), gradient.nan_to_num(0, 0, 0)
             if found.shape == expected.shape:
                 gap = found.sort().values - expected.sort().values
                 if gap.norm() > tolerance * expected.norm():

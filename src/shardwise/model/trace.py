@@ -29,7 +29,10 @@ class Value:
 class Node:
     index: int
     operator: str
-    """As in "aten.addmm". A repeated block that was not run again is one node, "repeat"."""
+    """As in "aten.addmm". A repeated block that was not run again is one node, "repeat".
+
+    What an `autograd.Function` does outside any operator is one node, "kernel".
+    """
     module: str
     """The innermost module that was running, by its name in the model."""
     call: int | None
@@ -40,6 +43,10 @@ class Node:
     random: bool = False
     read_by_host: bool = False
     """Python saw its inputs' values, so they may have steered the code that follows."""
+
+    @property
+    def ignores_values(self) -> bool:
+        return self.operator.endswith("_like") or self.operator.startswith("aten.new_")
 
 
 @dataclass(eq=False)

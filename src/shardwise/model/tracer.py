@@ -1,6 +1,6 @@
 """Recording a Trace from one forward of the user's loss."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.data.batch import count_rows
 from shardwise.data.tree import leaves, tensor_paths, tensors_in
+from shardwise.model.device_asserts import asserts_on_host
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.outline import first_places
 from shardwise.model.repeats import Repeats
@@ -19,7 +20,7 @@ from shardwise.model.trace import Node, Trace, TracedCall, Value
 from shardwise.model.units import is_composite
 from shardwise.model.workload import Workload
 from shardwise.spec.structure import Slot
-from shardwise.torch_private import DispatchMode
+from shardwise.torch_private import DispatchMode, arguments_by_name, functions_intercepted
 
 _PLAIN = (Tensor, bool, int, float, str, type(None), slice, torch.dtype, torch.device)
 _MASKED = {"aten.index", "aten.masked_select"}
@@ -37,6 +38,7 @@ def trace(workload: Workload, rows: int, skip_repeats: bool = False) -> Trace:
         forward_only(workload),
         recorder.following_modules(),
         intercepted(workload.units, recorder.around),
+        functions_intercepted(recorder.around_function),
         _HostReads(recorder),
         recorder,
     ):
@@ -54,11 +56,12 @@ def forward_only(workload: Workload) -> Iterator[None]:
         raise NeedsBackward
 
     with ExitStack() as stack:
+        stack.enter_context(asserts_on_host(workload.device))
         if workload.is_fused:
             stack.enter_context(workload.borrowed(workload.weights))
         else:
-            stack.enter_context(workload.lending())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse))
+        stack.enter_context(workload.lending())
         yield
 
 
@@ -72,6 +75,7 @@ class _Recorder(DispatchMode):
         self._first_of_kind: dict[int, int] = {}
         self._call: int | None = None
         self._muted = False
+        self._in_function = False
         self._modules = [""]
         self._values = WeakIdKeyDictionary()  # Tensor -> Value
         self._sharers = WeakIdKeyDictionary()  # Storage -> its Values since the last write
@@ -126,6 +130,28 @@ class _Recorder(DispatchMode):
                 traced.portable = False
         self._call = None
         return result
+
+    def around_function(self, run: Callable[[], Any], arguments: Any) -> Any:
+        """An `autograd.Function` may launch a kernel that no operator shows. That becomes one node."""
+        given = tensors_in(arguments)
+        inputs, start = [self.value(tensor) for tensor in given], len(self.trace.nodes)
+        was_in_function, self._in_function = self._in_function, True
+        try:
+            result = run()
+        finally:
+            self._in_function = was_in_function
+        storages = {id(_storage(tensor)) for tensor in given}
+        made = {x: self.value(x) for x in tensors_in(result) if id(_storage(x)) not in storages}
+        if made and not _sources(list(made.values()), self.trace.nodes[start:]).issuperset(inputs):
+            node = self._add("kernel", [*inputs, *made.values()], list(made))
+            for value, blank in zip(node.outputs, made.values(), strict=True):
+                value.is_view, value.requires_grad = blank.is_view, blank.requires_grad
+        return result
+
+    def read_pointer(self, tensor: Tensor) -> None:
+        """Outside an `autograd.Function`, there is no telling what a kernel makes of it."""
+        if not self._in_function:
+            self.read_by_host([tensor])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -231,6 +257,8 @@ class _HostReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self._READS:
             self._recorder.read_by_host([args[0]])
+        elif func == Tensor.data_ptr:
+            self._recorder.read_pointer(args[0])
         elif func in self._SHAPE_READS:
             self._recorder.read_shape(args[0])
         elif func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
@@ -254,14 +282,19 @@ def _persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def _by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+def _sources(values: list[Value], nodes: list[Node]) -> set[Value]:
+    """Everything whose values reach `values` through `nodes`."""
+    found = set(values)
+    for node in reversed(nodes):
+        if not (node.ignores_values or found.isdisjoint(node.outputs)):
+            found.update(node.inputs)
+    return found
 
 
 def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     if not func._schema.is_mutable:
         return []
-    given = _by_name(func, args, kwargs)
+    given = arguments_by_name(func, args, kwargs)
     names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
     return tensors_in([given.get(name) for name in names])
 
@@ -270,4 +303,4 @@ def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return False
     has_rate = any(argument.name == "dropout_p" for argument in func._schema.arguments)
-    return not has_rate or _by_name(func, args, kwargs).get("dropout_p", 0) > 0
+    return not has_rate or arguments_by_name(func, args, kwargs).get("dropout_p", 0) > 0

@@ -1,20 +1,23 @@
 """Finding how the losses of a batch's slices add up to the loss of the whole."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from math import isclose, isfinite
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.tree import map_tensors
 from shardwise.errors import InputError
+from shardwise.model.exact import FusedAttention, exact_matmuls, fp32_operators, widened
 from shardwise.model.intercept import UnitCall, intercepted
-from shardwise.model.precision import PrecisionPolicy
+from shardwise.model.modes import modes_kept
+from shardwise.model.out_of_memory import is_out_of_memory, unless_out_of_memory
 from shardwise.model.randomness import seed_everything, steady_draws
 from shardwise.model.tail import Gradients, Tail, gradients_add_up, graph_below
 from shardwise.model.terms import Site, Terms
@@ -22,6 +25,8 @@ from shardwise.model.tracer import forward_only
 from shardwise.model.workload import Workload
 from shardwise.torch_private import BatchNorm
 
+FEWEST_ROWS = 3
+"""That have unequal slices."""
 _HOW_TO_SPLIT = (
     "If it is a mean over items that were not recognised, pass a count= function that counts them. To split "
     'it all the same, pass count="rows": each slice then has a loss of its own'
@@ -52,16 +57,65 @@ class _Slice:
     """Of each mean, and of each scalar that is added to another."""
     gradients: Gradients
 
+    @property
+    def is_finite(self) -> bool:
+        """A few vectors of a gradient may be NaN where a mask drops them later."""
+        gradients = (each for each in self.gradients.values() if each.numel())
+        return isfinite(self.loss) and all(each.isfinite().any() for each in gradients)
+
+
+_Runner = Callable[..., _Slice]
+
 
 def find_weighting(workload: Workload, rows: int) -> Weighting:
-    """Tries unequal slices of the example's first `rows` rows. Call it inside `workload.probing()`."""
-    with _exact_and_rowwise(workload), workload.zeros_disturbed():
-        weighting = _try(workload, rows)
-        if (weighting.refusal or weighting.warning) and _is_random(workload, rows):
-            # Chance that comes from outside torch, such as masks drawn by numpy, is mostly off in eval mode.
+    """Tries unequal slices of `rows` rows of the example. Call it inside `workload.probing()`.
+
+    Short of memory it takes fewer rows. If the fewest that can tell do not fit, the batch is kept whole.
+    """
+    with modes_kept(workload.model), exact_matmuls(), workload.zeros_disturbed():
+        for module in workload.model.modules():
+            if isinstance(module, BatchNorm):  # It couples rows, and the plan speaks of that by itself.
+                module.eval()
+        for size in dict.fromkeys((rows, FEWEST_ROWS)):
+            if weighting := unless_out_of_memory(partial(_check_exactly, workload, size)):
+                return weighting
+        return _unchecked(workload)
+
+
+def _check_exactly(workload: Workload, rows: int) -> Weighting:
+    """In fp32, unless the model has weights or kernels that run only in 16 bits."""
+    is_half = workload.policy.half_dtype is not None
+    if not workload.has_16_bit_weights:
+        try:
+            with workload.in_fp32():
+                return _check(workload, partial(_run, workload, widen=is_half), rows)
+        except Exception as error:
+            if not is_half or isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+    return _check(workload, partial(_run, workload), rows)
+
+
+def _check(workload: Workload, run: _Runner, rows: int) -> Weighting:
+    tries = ((example, _run_slices(run, example, rows)) for example in workload.examples(rows))
+    example, slices = next((example, slices) for example, slices in tries if slices[0].is_finite)
+    weighting, batch = _judge(workload, *slices), slices[0].batch
+    if (weighting.refusal or weighting.warning) and _is_random(run, batch):
+        # Chance that comes from outside torch, such as masks drawn by numpy, is mostly off in eval mode.
+        with modes_kept(workload.model):
             workload.model.eval()
-            weighting = _try(workload, rows, can_check=not _is_random(workload, rows))
+            weighting = _judge(workload, *_run_slices(run, example, rows), not _is_random(run, batch))
     return weighting
+
+
+def _unchecked(workload: Workload) -> Weighting:
+    """What one row shows, in the precision of training. Only a given `count` lets the batch be split."""
+    tries = (_run_slices(partial(_run, workload), example, 1) for example in workload.examples(1))
+    weighting = _judge(workload, *next(slices for slices in tries if slices[0].is_finite))
+    why = "the device has no room to check that the losses of a batch's slices add up to the whole's"
+    if workload.count is not None:
+        return replace(weighting, warning=f"The batch is split as `count` says, unchecked: {why}.")
+    refusal = f'{why}. If you know that they do, pass count="rows", or a count= function'
+    return replace(weighting, sites=weighting.sites[:1], refusal=refusal, known=None)
 
 
 def given_count(count: Callable[[Any], Any], batch: Any) -> float:
@@ -75,11 +129,12 @@ def given_count(count: Callable[[Any], Any], batch: Any) -> float:
     return number
 
 
-def _try(workload: Workload, rows: int, can_check: bool = True) -> Weighting:
-    whole, parts, min_rows = _run_slices(workload, rows)
+def _judge(
+    workload: Workload, whole: _Slice, parts: list[_Slice], min_rows: int, can_check: bool = True
+) -> Weighting:
     sites = _terms(whole, parts)
-    can_check = can_check and len(parts) > 1 and isfinite(whole.loss)
-    tolerance = _tolerance(workload.model)
+    can_check = can_check and len(parts) > 1
+    tolerance = _tolerance(workload)
 
     def holds(weights: Sequence[float] | None) -> bool:
         return not can_check or (
@@ -178,22 +233,24 @@ def _error(total: float, values: Sequence[float], weights: Sequence[float] | Non
     return abs(sum(value * weight for value, weight in pairs) / (sum(weights) or 1) - total)
 
 
-def _run_slices(workload: Workload, rows: int) -> tuple[_Slice, list[_Slice], int]:
-    def run(rows: int, first: int) -> tuple[_Slice, list[_Slice]]:
-        batch = resize_rows(workload.example, rows)
+def _run_slices(run: _Runner, example: Any, rows: int) -> tuple[_Slice, list[_Slice], int]:
+    def run_all(rows: int, first: int) -> tuple[_Slice, list[_Slice]]:
+        batch = resize_rows(example, rows)
         rows = count_rows(batch)
         stops = {min(first, rows), rows} | ({rows // 2} if rows >= 4 * first + 2 else set())
         bounds = zip([0, *sorted(stops)], sorted(stops), strict=False)
-        parts = [_run(workload, slice_rows(batch, start, stop)) for start, stop in bounds]
-        return _run(workload, batch), parts
+        parts = [run(slice_rows(batch, start, stop)) for start, stop in bounds]
+        return run(batch), parts
 
     try:
-        return *run(rows, 1), 1
-    except Exception:  # Code with a bare squeeze() fails on one row. Any other fault comes back below.
-        return *run(max(rows, 5), 2), 2
+        return *run_all(rows, 1), 1
+    except Exception as error:  # Code with a bare squeeze() fails on one row. Any other fault comes back.
+        if is_out_of_memory(error):
+            raise
+    return *run_all(max(rows, 5) if rows > 1 else 2, 2), 2
 
 
-def _run(workload: Workload, batch: Any, seed: int | None = None) -> _Slice:
+def _run(workload: Workload, batch: Any, seed: int | None = None, *, widen: bool = False) -> _Slice:
     terms, tail = Terms(None), Tail()
 
     def around(call: UnitCall) -> Any:
@@ -202,11 +259,13 @@ def _run(workload: Workload, batch: Any, seed: int | None = None) -> _Slice:
         terms.unit = None
         return result
 
-    copy = to_device(map_tensors(Tensor.clone, batch), workload.device)
+    copy = map_tensors(Tensor.clone, batch)
+    copy = to_device(map_tensors(widened, copy) if widen else copy, workload.device)
     with forward_only(workload), steady_draws(), nullcontext() if workload.is_fused else tail.keeping():
         if seed is not None:
             seed_everything(workload.device, seed, even_if_steady=True)
-        with intercepted(workload.units, around), terms:
+        types = fp32_operators(workload.device) if widen else nullcontext()
+        with types, FusedAttention(), intercepted(workload.units, around), terms:
             loss, _ = workload.run(copy)
         graph, gradients = graph_below([loss.grad_fn]), {} if workload.is_fused else tail.gradients(loss)
     values = {site: float(value) for site, (value, node) in terms.values.items() if node in graph}
@@ -214,47 +273,13 @@ def _run(workload: Workload, batch: Any, seed: int | None = None) -> _Slice:
     return _Slice(batch, float(loss.detach()), counts, values, gradients)
 
 
-def _is_random(workload: Workload, rows: int) -> bool:
-    batch = resize_rows(workload.example, rows)
-    first, second = (_run(workload, batch, seed).loss for seed in (1, 2))
+def _is_random(run: _Runner, batch: Any) -> bool:
+    first, second = (run(batch, seed).loss for seed in (1, 2))
     return not isclose(first, second, rel_tol=1e-6)
 
 
-def _tolerance(model: nn.Module) -> float:
-    coarsest = max(
-        torch.finfo(weight.dtype).eps for weight in model.parameters() if weight.is_floating_point()
-    )
-    return max(2e-5, 2 * coarsest)
-
-
-@contextmanager
-def _exact_and_rowwise(workload: Workload) -> Iterator[None]:
-    """Full precision, and BatchNorm on its running statistics: the plan speaks of BatchNorm by itself."""
-    with ExitStack() as undo:
-        for module in workload.model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            if isinstance(module, BatchNorm):
-                module.training = False
-        if _tolerance(workload.model) < 1e-3:  # Weights of mixed types run only under autocast.
-            undo.callback(setattr, workload, "policy", workload.policy)
-            workload.policy = PrecisionPolicy("fp32", ())
-        undo.enter_context(exact_matmuls())
-        yield
-
-
-@contextmanager
-def exact_matmuls() -> Iterator[None]:
-    """Keeps a GPU from rounding fp32 products to TF32, which varies with a slice's shape."""
-    cudnn: Any = torch.backends.cudnn
-    backends = (torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn) if torch.cuda.is_available() else ()
-    with ExitStack() as undo:
-        for backend in backends:
-            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-        if backends:
-            # `cudnn.flags()` raises unless this older switch agrees. Reading it raises if it already differs.
-            with suppress(RuntimeError):
-                undo.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
-                cudnn.allow_tf32 = False
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield
+def _tolerance(workload: Workload) -> float:
+    types = {weight.dtype for weight in workload.model.parameters() if weight.is_floating_point()}
+    if not workload.has_16_bit_weights and workload.policy.half_dtype is not None:
+        types.add(workload.policy.half_dtype)
+    return max(2e-5, 2 * max(torch.finfo(dtype).eps for dtype in types))

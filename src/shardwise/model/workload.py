@@ -11,18 +11,21 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.data.batch import count_rows, resize_rows, to_device
+from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.random_state import random_state_kept
 from shardwise.errors import InputError
+from shardwise.model.lending import lending
 from shardwise.model.modes import modes_kept
 from shardwise.model.optimizers import check_optimizer, optimized
-from shardwise.model.placeholders import Lending, placeholder, replace_weights, stand_ins_for_empty
-from shardwise.model.precision import PrecisionPolicy
+from shardwise.model.placeholders import lacks_values, placeholder, replace_weights, stand_ins_for_empty
+from shardwise.model.precision import HALF_DTYPES, PrecisionPolicy
 from shardwise.model.units import find_units, unwrap
 from shardwise.spec.precision import POLICIES, PRECISION_CHOICES, Precision
 
 Loss = Callable[[Any, Any], Any]
 Count = Callable[[Any], Any] | Literal["rows"] | None
+
+_MOST_STARTS = 8
 
 
 class _WholeLoss(nn.Module):
@@ -102,6 +105,22 @@ class Workload:
 
     def sample(self, rows: int) -> Any:
         return to_device(resize_rows(self.example, rows), self.device)
+
+    def examples(self, rows: int) -> Iterator[Any]:
+        """The example from row 0 on, then from row `rows` on, and so on, for a probe that takes `rows` rows.
+
+        A few rows may hold nothing that counts, which makes their loss NaN. A probe that is finite on none
+        of them checks nothing, so asking for more than there are is an error.
+        """
+        total = count_rows(self.example)
+        for start in range(0, total, rows)[:_MOST_STARTS]:
+            yield slice_rows(self.example, start, total) if start else self.example
+        raise InputError(
+            "The loss or its gradient is not finite on the example's rows, so set-up cannot check that a "
+            "layout keeps the result. Look for NaN in the example and the weights, or give an example "
+            "whose first rows have targets that count. Build a model that has no weights yet under "
+            "shardwise.empty_weights()."
+        )
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self.policy.autocast(self.device)
@@ -190,8 +209,9 @@ class Workload:
         with ExitStack() as undo:
             for weight in self.model.parameters():
                 data = self._away.get(weight, weight.data)
-                if weight.requires_grad and not (data.is_meta or data.flatten()[:1].any() or data.any()):
-                    noise = torch.randn(data.shape, generator=generator) / (10 * prod(data.shape[1:]) ** 0.5)
+                if weight.requires_grad and not lacks_values(data) and _is_zero(data):
+                    noise = torch.randn(data.shape, generator=generator, device="cpu")
+                    noise /= 10 * prod(data.shape[1:]) ** 0.5
                     swap = partial(self._away.__setitem__, weight)
                     swap = swap if weight in self._away else partial(setattr, weight, "data")
                     undo.callback(swap, data)
@@ -199,8 +219,28 @@ class Workload:
             yield
 
     def lending(self) -> AbstractContextManager[Any]:
-        """Inside `probing`, gives every weight values for each operator that touches it. Forward only."""
-        return Lending(self._away, self._fetch) if self._away else nullcontext()
+        """Inside `probing`, gives every weight values for each call that reads it. Forward only."""
+        return lending(self._away, self._fetch) if self._away else nullcontext()
+
+    @property
+    def has_16_bit_weights(self) -> bool:
+        """Inside `probing`. Whether some weight was given in 16 bits, and is also run in them."""
+        types = ({weight.dtype, self._away.get(weight, weight).dtype} for weight in self.model.parameters())
+        return any(each <= set(HALF_DTYPES.values()) for each in types)
+
+    @contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        """Inside `probing`, undoes the precision: no autocast, and fp32 for the weights that it cast."""
+        with ExitStack() as undo:
+            undo.callback(setattr, self, "_away", self._away)
+            self._away = dict(self._away)
+            for root in (self.model, *self.frozen) if self.policy.rules.casts_parameters else ():
+                for weight in root.parameters():
+                    if weight.dtype in HALF_DTYPES.values():
+                        self._send_away(weight, torch.float32, undo)
+            undo.callback(setattr, self, "policy", self.policy)
+            self.policy = PrecisionPolicy("fp32", ())
+            yield
 
     def _copy_buffers(self, root: nn.Module, undo: ExitStack) -> None:
         for path, module in root.named_modules():
@@ -223,15 +263,18 @@ class Workload:
             undo.callback(setattr, weight, "grad", weight.grad)
             weight.grad = None
             dtype = self.policy.compute_dtype(weight)
-            if weight.device != self.device or weight.dtype != dtype:
-                self._away.setdefault(weight, weight.data)
-                undo.callback(setattr, weight, "data", weight.data)
-                undo.callback(setattr, weight, "grad", None)
-                weight.data = placeholder(weight.shape, dtype, self.device)
+            if weight.device != self.device or weight.dtype != dtype or lacks_values(weight):
+                self._send_away(weight, dtype, undo)
+
+    def _send_away(self, weight: Tensor, dtype: torch.dtype, undo: ExitStack) -> None:
+        self._away.setdefault(weight, weight.data)
+        undo.callback(setattr, weight, "data", weight.data)
+        undo.callback(setattr, weight, "grad", None)
+        weight.data = placeholder(weight.shape, dtype, self.device)
 
     def _fetch(self, weight: Tensor) -> Tensor:
         data = self._away[weight]
-        if not data.is_meta:
+        if not lacks_values(data):
             return data.to(self.device, weight.dtype)
         # Any plausible values will do for a probe. Repeating a short run is much quicker than drawing all.
         noise = torch.arange(min(weight.numel(), 4099), device=self.device).square().float().sin()
@@ -248,6 +291,10 @@ def scalars(metrics: Any) -> dict[str, Tensor]:
         if value.numel() != 1 if isinstance(value, Tensor) else not hasattr(value, "__float__"):
             raise InputError(f"The metric {name!r} is {_describe(value)}. Reduce it to a scalar mean.")
     return {name: torch.as_tensor(value).detach().reshape(()) for name, value in metrics.items()}
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    return not (tensor.flatten()[:1].any() or tensor.any())
 
 
 def _has_metrics(result: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from shardwise.data.tree import tensors_in
 from shardwise.errors import InputError
+from shardwise.model.exact import fp32_precisions
 from shardwise.model.splits import Splits
 from shardwise.model.survey import Survey
 from shardwise.model.units import signature
@@ -36,7 +37,7 @@ def entry_name(workload: Workload, survey: Survey, splits: Splits, setting: obje
     """Equal for jobs that cost the same. The traced operators stand for the model's and the loss's code."""
     assert survey.trace is not None
     description = (
-        (VERSION, torch.__version__, torch.get_float32_matmul_precision(), workload.precision, setting),
+        (VERSION, torch.__version__, fp32_precisions(), workload.precision, setting),
         [(node.operator, [(each.shape, each.dtype) for each in node.inputs]) for node in survey.trace.nodes],
         (survey.structure.calls, survey.structure.cuts, survey.structure.weights, signature(workload.model)),
         [(tensor.shape, tensor.dtype) for tensor in tensors_in(workload.example)],

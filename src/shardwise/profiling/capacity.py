@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from shardwise.model.out_of_memory import is_out_of_memory as is_out_of_memory
+
 # The limit, the usage, and the key in memory.stat of file cache that the kernel would give back.
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
@@ -24,10 +26,6 @@ def free_bytes(device: torch.device, ranks_on_host: int) -> int:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def cgroup_free_bytes(root: Path) -> Iterator[int]:

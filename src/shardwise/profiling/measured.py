@@ -1,18 +1,17 @@
 """A profile with times, taken on the ranks at hand."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 
 from shardwise.comm.world import World
 from shardwise.data.batch import count_rows
-from shardwise.errors import NoFitError
+from shardwise.model.out_of_memory import shortage_explained
 from shardwise.model.splits import Splits
 from shardwise.model.survey import Survey
 from shardwise.model.workload import Workload
 from shardwise.profiling.assembly import Costs, assemble
 from shardwise.profiling.cache import entry_name, read_costs, write_costs
-from shardwise.profiling.capacity import free_bytes, is_out_of_memory
+from shardwise.profiling.capacity import free_bytes
 from shardwise.profiling.machine import device_name
 from shardwise.profiling.piecewise import Piecewise
 from shardwise.profiling.rates import copy_bytes_per_second
@@ -52,7 +51,7 @@ def measure_profile(
     setting = world.exchange("profile", device_name(world.device)), world.hosts, memory_limit_bytes
     name = entry_name(workload, survey, splits, setting) if cache and world.rank == 0 else None
     stored = read_costs(name) if name else None
-    with ExitStack() as stack, _shortage_explained():
+    with ExitStack() as stack, shortage_explained():
         world.together("profile", lambda: stack.enter_context(workload.probing()))
         piecewise = Piecewise(workload, survey.structure)
         costs = world.from_main("count the model", lambda: stored or _count(piecewise, survey, splits))
@@ -135,16 +134,3 @@ def _time_update(workload: Workload, weight_bytes: int, room_bytes: int) -> list
 def _segment_times(laps: Laps) -> tuple[SegmentTime, ...]:
     starts = range(0, len(laps), LAPS_PER_SEGMENT)
     return tuple(SegmentTime(*laps[start : start + LAPS_PER_SEGMENT]) for start in starts)
-
-
-@contextmanager
-def _shortage_explained() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        raise NoFitError(
-            "A device ran out of memory while it ran one layer on the fewest rows that the model accepts, "
-            "so the model cannot be measured. Use shorter rows, precision='bf16', or larger devices."
-        ) from error

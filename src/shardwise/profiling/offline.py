@@ -42,6 +42,7 @@ def profile(
     precision: Precision = "fp32",
     frozen: nn.Module | Sequence[nn.Module] = (),
     count: Count = None,
+    compile: bool = False,
 ) -> Profile:
     """Counts what a GPU would do in one training step, for `shardwise.plan`.
 
@@ -52,6 +53,11 @@ def profile(
     workload = Workload.of(
         model, optimizer, loss, example, device=_HOST, precision=precision, frozen=frozen, count=count
     )
+    with torch.device(_HOST):  # Whatever the script's default device is.
+        return replace(_counted(workload), compiled=compile)
+
+
+def _counted(workload: Workload) -> Profile:
     notes = [_UNCHECKED]
     try:
         with faked(workload) as fake_workload:

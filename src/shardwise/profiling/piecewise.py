@@ -17,10 +17,11 @@ from torch import Tensor
 
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.tree import map_tensors, tensors_in, with_tensors
+from shardwise.model.device_asserts import asserts_on_host
 from shardwise.model.intercept import UnitCall, intercepted
+from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.outline import first_places
 from shardwise.model.workload import Workload
-from shardwise.profiling.capacity import is_out_of_memory
 from shardwise.profiling.splices import loose, seed
 from shardwise.spec.structure import Structure
 
@@ -74,12 +75,17 @@ class Piecewise:
         self.unit_weights = _weights_by_unit(workload, structure, set(self.shared_weights))
         self.careful = False
         """Passes take no short cuts, because the units hand things to one another on the side."""
+        self._passed: set[tuple[int, bool]] = set()
         self._padded_row = _most_padded_row(workload.example)
 
     def run(self, rows: int, make_meter: Callable[[], AnyMeter], *, backward: bool = True) -> AnyMeter:
         try:
             meter = make_meter()
-            _Pass(self, meter, backward).run(self._sample(rows))
+            # Short cuts may make a bad index. Looking for one takes time, so only a first pass does.
+            is_trial = not self.careful and (rows, backward) not in self._passed
+            with asserts_on_host(self.workload.device) if is_trial else nullcontext():
+                _Pass(self, meter, backward).run(self._sample(rows))
+            self._passed.add((rows, backward))
             return meter
         except Exception as error:
             if self.careful or is_out_of_memory(error):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from shardwise.data.batch import count_rows
+from shardwise.model.out_of_memory import unless_out_of_memory
 from shardwise.model.splits import Splits
-from shardwise.profiling.capacity import is_out_of_memory
 from shardwise.profiling.counter import Counter, Crossing, Direction, Tally
 from shardwise.profiling.kernels import Kernel
 from shardwise.profiling.piecewise import Piecewise
@@ -21,14 +21,8 @@ def count_segments(piecewise: Piecewise, structure: Structure, splits: Splits) -
 
     # One row is a poor sample: many reshapes that copy at any other size are views there.
     rows = max(2, structure.min_rows)
-    try:
-        small, large = count(rows), count(rows + 1)
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        rows = 0
-    if not rows:
-        small = large = count(structure.min_rows)
+    pair = unless_out_of_memory(lambda: (count(rows), count(rows + 1)))
+    small, large = pair or (count(structure.min_rows),) * 2
     fit = _Fit(small, large, count_rows(piecewise.workload.example))
     return tuple(
         Segment(

@@ -9,7 +9,8 @@ import torch
 
 from shardwise.comm.world import World
 from shardwise.data.batch import count_rows
-from shardwise.profiling.capacity import is_out_of_memory, usable_cores
+from shardwise.model.out_of_memory import is_out_of_memory
+from shardwise.profiling.capacity import usable_cores
 from shardwise.profiling.piecewise import Piecewise
 from shardwise.profiling.stopwatch import Laps, time_pass
 from shardwise.spec.profile import Segment

@@ -13,8 +13,8 @@ from torch.optim import Optimizer
 
 from shardwise.data.tree import tensors_in
 from shardwise.model.optimizers import fused, twin_of
+from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.workload import Workload
-from shardwise.profiling.capacity import is_out_of_memory
 from shardwise.profiling.clock import seconds_of
 from shardwise.profiling.ledger import Ledger, levels
 from shardwise.profiling.observer import Observer

@@ -1,11 +1,11 @@
-"""Running a model that does not fit: each weight is fetched for the one operator that needs it."""
+"""Running a model that does not fit: each weight is fetched for the one call that needs it."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 from torch import Tensor
 
-from shardwise.model.placeholders import Lending
+from shardwise.model.lending import lending
 from shardwise.runtime.team import Team
 from shardwise.runtime.whole import WholeModel
 
@@ -27,7 +27,7 @@ def run_borrowing(label: str, whole: WholeModel, team: Team, work: Callable[[], 
         return values.to(weight.dtype)
 
     try:
-        with Lending(absent, fetch):
+        with lending(absent, fetch):
             return work()
     finally:
         while serve_round(None):

@@ -1,13 +1,17 @@
 """Playing a pipeline's stages one after another on one rank, to see that they give the plain loss."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import isclose, isfinite
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from shardwise.data.batch import resize_rows, to_device
+from shardwise.data.tree import map_tensors
 from shardwise.model.intercept import UnitCall, intercepted
+from shardwise.model.out_of_memory import is_out_of_memory, unless_out_of_memory
 from shardwise.model.randomness import steady_draws
 from shardwise.model.tracer import forward_only
 from shardwise.model.workload import Workload
@@ -32,40 +36,55 @@ def failed_cut(workload: Workload, structure: Structure, stages: Sequence[Stage]
     if not starts:
         return None
     with workload.probing(), steady_draws():
-        plain = _loss(workload, structure, [])
-        if not isfinite(plain) or not _fault(workload, structure, starts, plain):
-            return None
-        # The first cut that fails together with those before it.
-        faults = ((x, _fault(workload, structure, starts[: starts.index(x) + 1], plain)) for x in starts)
-        return next(Failure(start, fault) for start, fault in faults if fault)
+        for rows in dict.fromkeys((_ROWS, structure.min_rows)):
+            failures = unless_out_of_memory(partial(_first_failure, workload, structure, starts, rows))
+            if failures is not None:
+                return next(iter(failures), None)
+    return Failure(starts[0], "the device has no room for a trial run with a cut there")
 
 
-def _fault(workload: Workload, structure: Structure, starts: list[int], plain: float) -> str | None:
+def _first_failure(workload: Workload, structure: Structure, starts: list[int], rows: int) -> list[Failure]:
+    """The first cut that fails together with those before it, if any does."""
+    batches = (resize_rows(example, rows) for example in workload.examples(rows))
+    losses = ((batch, _loss(workload, structure, batch, [])) for batch in batches)
+    batch, plain = next((batch, loss) for batch, loss in losses if isfinite(loss))
+    fault_of = partial(_fault, workload, structure, batch, plain)
+    if not fault_of(starts):
+        return []
+    faults = ((start, fault_of(starts[: index + 1])) for index, start in enumerate(starts))
+    return [next(Failure(start, fault) for start, fault in faults if fault)]
+
+
+def _fault(
+    workload: Workload, structure: Structure, batch: Any, plain: float, starts: list[int]
+) -> str | None:
     try:
-        loss = _loss(workload, structure, starts)
+        loss = _loss(workload, structure, batch, starts)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         return f"a trial run with a cut there failed ({type(error).__name__}: {error!s:.200})"
     if isclose(loss, plain, rel_tol=_TOLERANCE[workload.policy.rules.half], abs_tol=1e-6):
         return None
     return f"a trial run with a cut there gave the loss {loss:.6g}, not {plain:.6g}"
 
 
-def _loss(workload: Workload, structure: Structure, starts: list[int]) -> float:
+def _loss(workload: Workload, structure: Structure, batch: Any, starts: list[int]) -> float:
     message: tuple[Manifest, list[Tensor]] = Manifest(), []
     loss = None
     for start, stop in zip([0, *starts], [*starts, len(structure.calls)], strict=True):
         replay = Replay(StageCalls(structure, start, stop), workload.device, *message)
-        loss = _run_stage(workload, replay, CallOrder(structure))
+        loss = _run_stage(workload, batch, replay, CallOrder(structure))
         manifest, tensors = replay.hand_on(stopped=loss is None) if stop < len(structure.calls) else message
         message = manifest, [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
     return torch.nan if loss is None else loss
 
 
-def _run_stage(workload: Workload, replay: Replay, order: CallOrder) -> float | None:
+def _run_stage(workload: Workload, batch: Any, replay: Replay, order: CallOrder) -> float | None:
     def around(call: UnitCall) -> Any:
         return replay.around(call, order.next(call.name), UnitCall.run)
 
-    batch = workload.sample(_ROWS)
+    batch = to_device(map_tensors(Tensor.clone, batch), workload.device)
     try:
         with forward_only(workload), steady_draws(), intercepted(workload.units, around):
             return float(workload.run(batch)[0].detach())

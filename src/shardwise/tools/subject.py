@@ -34,5 +34,6 @@ def _counted(arguments: TrainerArguments) -> Profile:
         precision=arguments.precision,
         frozen=arguments.frozen,
         count=arguments.count,
+        compile=arguments.compile,
     )
     return replace(counted, keeps_average=arguments.ema is not None)

@@ -66,7 +66,7 @@ def _first_right_form(
         whole_gradients = rehearsal.gradients(whole, division, 1, 0)
     except Exception:  # The model's code does not accept noise.
         return None
-    if not whole.row_inputs or not all(x.any() for x in whole.row_inputs):
+    if not whole.row_inputs or not all(x.nan_to_num(0, 0, 0).any() for x in whole.row_inputs):
         return None
     tolerance = tolerance_for(whole.row_inputs, precision)
     for form in forms:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 
 from shardwise.data.tree import tensors_in
+from shardwise.model.device_asserts import asserts_on_host
+from shardwise.model.out_of_memory import unless_out_of_memory
 from shardwise.model.overrides import override
 from shardwise.model.pairs.noise import Noise
 from shardwise.model.randomness import steady_draws
@@ -49,7 +51,14 @@ class _Done(BaseException):
 
 
 def run_trials(workload: Workload, trace: Trace, trials: Sequence[Trial], degree: int) -> None:
-    """Runs the loss once, and each trial on the arguments that its host first receives."""
+    """Runs the loss once, and each trial on the arguments that its host first receives.
+
+    A trial that finds no room has not passed, which leaves its layers in the form that is always right.
+    """
+    unless_out_of_memory(partial(_run_trials, workload, trace, trials, degree))
+
+
+def _run_trials(workload: Workload, trace: Trace, trials: Sequence[Trial], degree: int) -> None:
     model, noise = workload.model, Noise(workload.device)
     waiting: dict[str, list[Trial]] = defaultdict(list)
     for trial in trials:
@@ -91,6 +100,7 @@ def _repeatable(workload: Workload, trace: Trace) -> Iterator[None]:
     try:
         with (
             workload.probing(),
+            asserts_on_host(workload.device),
             workload.lending(),
             steady_draws() if any(node.random for node in trace.nodes) else nullcontext(),
             checkpoints_diverted(unless=lambda: False),

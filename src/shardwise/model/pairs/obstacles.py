@@ -99,7 +99,7 @@ def _side_inputs(region: Region, inside: set[Node], layers: Layers) -> tuple[set
             return None
         else:
             feeders.add(node)
-            waiting += [] if _ignores_values(node) else node.inputs
+            waiting += [] if node.ignores_values else node.inputs
     inner = {name for name in weights if _stays_within(name, inside, feeders, layers)}
     return None if any(layers.weights[name].requires_grad for name in weights - inner) else (inner, feeders)
 
@@ -116,7 +116,3 @@ def _stays_within(weight: str, inside: set[Node], feeders: set[Node], layers: La
             seen.add(node)
             waiting += [later for value in node.outputs for later in value.consumers]
     return len(layers.owners[weight]) == 1
-
-
-def _ignores_values(node: Node) -> bool:
-    return node.operator.endswith("_like") or node.operator.startswith("aten.new_")

@@ -1,0 +1,113 @@
+"""Giving weights that are placeholders their values, for each call that reads them."""
+
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from shardwise.data.tree import map_tensors, tensors_in
+from shardwise.torch_private import DispatchMode, functions_intercepted, is_operator, unobserved
+
+Fetch = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def lending(absent: Container[Tensor], fetch: Fetch) -> Iterator[None]:
+    """An operator gets `fetch(weight)` in place of an absent weight.
+
+    A Triton or C++ kernel reads a weight's memory with no operator. So the weight itself gets those values
+    while its module runs, or an `autograd.Function` that was given it, or code that took its pointer.
+    """
+    loans = _Loans(absent, fetch)
+    with (
+        _ToOperators(loans),
+        _ToKernels(loans),
+        functions_intercepted(loans.around),
+        register_module_forward_pre_hook(lambda module, _: loans.begin(module.parameters(recurse=False))),
+        register_module_forward_hook(lambda *_: loans.end(), always_call=True),
+    ):
+        try:
+            yield
+        finally:
+            loans.end_all()
+
+
+class _Loans:
+    def __init__(self, absent: Container[Tensor], fetch: Fetch) -> None:
+        self._absent = absent
+        self._fetch = fetch
+        self._placeholders: dict[Tensor, Tensor] = {}
+        """Of each weight that has its values now."""
+        self._calls: list[list[Tensor]] = [[]]
+        """What each running call was lent, the innermost last."""
+
+    def values(self, tensor: Tensor) -> Tensor:
+        return self._fetch(tensor) if self._lacks(tensor) else tensor
+
+    def begin(self, tensors: Iterable[Tensor]) -> None:
+        self._calls.append([])
+        self.add(tensors)
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        """Lends the weights among `tensors` until the innermost call ends."""
+        for weight in filter(self._lacks, tensors):
+            with unobserved(), torch.inference_mode(False), torch.no_grad():
+                values = self._fetch(weight)
+                self._placeholders[weight], weight.data = weight.data, values
+            self._calls[-1].append(weight)
+
+    def end(self) -> None:
+        for weight in self._calls.pop():
+            with unobserved():
+                weight.data = self._placeholders.pop(weight)
+
+    def end_all(self) -> None:
+        while self._calls:
+            self.end()
+
+    def around(self, run: Callable[[], Any], arguments: Any) -> Any:
+        """Lends the weights among `arguments` for a call, and again for its backward."""
+        weights = [tensor for tensor in tensors_in(arguments) if tensor in self._absent]
+        if not weights:
+            return run()
+        try:
+            self.begin(weights)
+            result = run()
+        finally:
+            self.end()
+        for node in {tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn is not None}:
+            node.register_prehook(lambda _: self.begin(weights))
+            node.register_hook(lambda *_: self.end())
+        return result
+
+    def _lacks(self, tensor: Tensor) -> bool:
+        return tensor in self._absent and tensor not in self._placeholders
+
+
+class _ToOperators(DispatchMode):
+    def __init__(self, loans: _Loans) -> None:
+        super().__init__()
+        self._loans = loans
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors(self._loans.values, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+class _ToKernels(TorchFunctionMode):
+    _MEMORY_READS = frozenset({Tensor.data_ptr, Tensor.stride, Tensor.is_contiguous, Tensor.__dlpack__})
+
+    def __init__(self, loans: _Loans) -> None:
+        super().__init__()
+        self._loans = loans
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_operator(func):  # One that is registered for all backends runs before any dispatch mode.
+            return self._loans.around(lambda: func(*args, **(kwargs or {})), (args, kwargs))
+        if func in self._MEMORY_READS:
+            self._loans.add(args[:1])
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,120 @@
+"""Kernels that read a weight's memory themselves, as Triton's and C++ extensions' do."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise
+from shardwise.model.lending import lending
+from shardwise.model.placeholders import is_placeholder, placeholder
+from shardwise.runtime.whole import WholeModel
+from tests.architectures import Case
+from tests.parity import check_parity, sgd
+
+WIDTH = 8
+
+
+def launch(x, weight):
+    """`x * weight`, which no mode sees. It raises where a real kernel would read past the weight's end."""
+    out = torch.empty(x.shape, device=x.device)
+    with torch.no_grad(), torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        torch.mul(x, weight.as_strided(weight.shape, (1,)), out=out)
+    return out
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return launch(x, weight)
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return launch(gradient, weight), (gradient * x).sum(0)
+
+
+scale = Scale.apply
+library = torch.library.Library("lending_test", "DEF")
+library.define("scale(Tensor x, Tensor weight) -> Tensor")
+library.impl("scale", launch, "CompositeImplicitAutograd")
+
+
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(1 + torch.randn(WIDTH) / 4)
+
+    def forward(self, x):
+        return scale(x, self.weight) if torch.is_grad_enabled() else launch(x, self.weight)
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(WIDTH, WIDTH), Gain()) for _ in range(4))
+        self.head = Gain()
+
+    def forward(self, x):
+        for block in self.blocks:  # The code between the blocks launches kernels too.
+            x = scale(block(x).tanh(), self.head.weight)
+        return x
+
+
+def case():
+    torch.manual_seed(0)
+    return Case(
+        Network(),
+        lambda model, x: model(x).square().mean(),
+        lambda rows, step: torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(step)),
+    )
+
+
+WAYS = {
+    "module": lambda gain, x: torch.no_grad()(gain)(x),
+    "function": lambda gain, x: scale(x, gain.weight),
+    "backward": lambda gain, x: torch.autograd.grad(scale(x, gain.weight), x, x.detach())[0],
+    "operator": lambda gain, x: torch.ops.lending_test.scale(x, gain.weight),
+    "pointer": lambda gain, x: gain.weight.data_ptr() and launch(x, gain.weight),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_kernel_gets_the_weight_for_its_call(way):
+    gain, x = Gain(), torch.ones(2, WIDTH, requires_grad=True)
+    values, gain.weight.data = gain.weight.data, placeholder((WIDTH,), x.dtype, x.device)
+    with lending({gain.weight}, lambda _: values):
+        found = WAYS[way](gain, x)
+        assert way == "pointer" or gain.weight.untyped_storage().nbytes() == 4
+    assert is_placeholder(gain.weight)
+    assert torch.equal(found, values.expand(2, -1))
+
+
+@pytest.mark.parametrize("layout", ["fsdp=2", "pp=2,microbatches=2"])
+def test_such_a_model_trains_as_on_one_device(ranks, layout):
+    ranks(2, check_parity, case, layout)
+
+
+def test_such_a_model_is_checked_with_empty_weights(ranks):
+    def start():
+        with shardwise.empty_weights():
+            model = Network()
+        x = torch.randn(6, WIDTH)
+        with pytest.raises(shardwise.ShardwiseError, match="couples rows"):
+            shardwise.Trainer(model, sgd(model), lambda m, x: m(x).mean(0).square().sum(), x, layout="dp=2")
+
+    ranks(2, start)
+
+
+def test_such_a_model_is_evaluated_on_borrowed_weights(ranks):
+    def predict():
+        model, loss, batch = vars(case()).values()
+        expected = copy.deepcopy(model)(batch(5, 0)).detach()
+        trainer = shardwise.Trainer(model, sgd(model), loss, batch(5, 0), layout="fsdp=2")
+        with trainer, mock.patch.object(WholeModel, "_worst_shortage", return_value=2**20):
+            torch.testing.assert_close(trainer.predict(batch(5, 0), lambda m, x: m(x)), expected)
+
+    ranks(2, predict)
