@@ -18,8 +18,8 @@ from shardwise.comm.errors import RemoteTraceback
 from shardwise.data.loader import Loader, Share
 from shardwise.data.loader_positions import Positions
 from shardwise.errors import InputError, NoFitError, RankError
+from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.workload import Count, Loss
-from shardwise.profiling.capacity import is_out_of_memory
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.inference import Inference
 from shardwise.runtime.result import StepResult

@@ -8,8 +8,6 @@ from pathlib import Path
 import psutil
 import torch
 
-from shardwise.model.out_of_memory import is_out_of_memory as is_out_of_memory
-
 # The limit, the usage, and the key in memory.stat of file cache that the kernel would give back.
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")

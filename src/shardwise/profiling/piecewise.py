@@ -135,6 +135,14 @@ class _Pass:
         self._stretch_saved: list[Tensor] = []
 
     def run(self, batch: Any) -> None:
+        try:
+            self._run(batch)
+        finally:
+            # Their graph refers back to this pass, in a cycle that Python cannot see.
+            self._glue_seeds.clear()
+        self._stand_in_for_unreached()
+
+    def _run(self, batch: Any) -> None:
         workload = self._workload
         self._meter.rows = count_rows(batch)
         with workload.borrowed(self._shared_weights), self._meter.watching():
@@ -145,8 +153,6 @@ class _Pass:
             self._glue_saved.clear()
             self._results.clear()
             self._differentiate(self._glue_seeds, self._glue_anchor, self._shared_weights)
-        self._glue_seeds.clear()  # Their graph refers back to this pass.
-        self._stand_in_for_unreached()
 
     def _around(self, call: UnitCall) -> Any:
         inputs = tensors_in(call.inputs)

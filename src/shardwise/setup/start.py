@@ -8,7 +8,7 @@ import torch
 from shardwise.checkpoint.sources import open_source
 from shardwise.comm.world import world
 from shardwise.errors import ShardwiseWarning
-from shardwise.profiling.capacity import is_out_of_memory
+from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.runtime.engine import Engine
 from shardwise.runtime.team import Team
 from shardwise.runtime.update import UpdateRule

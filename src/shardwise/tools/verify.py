@@ -12,9 +12,9 @@ from shardwise.comm.world import world
 from shardwise.data.batch import count_rows, slice_rows
 from shardwise.errors import InputError, NoFitError
 from shardwise.model.exact import exact_matmuls
+from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.randomness import seed_everything, steady_draws
 from shardwise.model.workload import Workload
-from shardwise.profiling.capacity import is_out_of_memory
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
