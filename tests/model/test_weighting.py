@@ -84,6 +84,13 @@ def test_the_placeholders_of_a_closed_trainer_do_not_blind_the_check():
     assert "couples rows" in surveyed(model, coupled, torch.randn(6, 8)).weighting.refusal
 
 
+def test_a_loss_that_is_nan_in_eval_mode_stays_refused():
+    def loss(model, x):
+        return coupled(model, x) * (1 + random.random() if model.training else torch.nan)
+
+    assert "couples rows" in surveyed(network(), loss, torch.randn(6, 8)).weighting.refusal
+
+
 def test_modes_change_only_through_train():
     class Watched(nn.BatchNorm1d):
         told = True

@@ -103,7 +103,9 @@ def _check(workload: Workload, run: _Runner, rows: int) -> Weighting:
         # Chance that comes from outside torch, such as masks drawn by numpy, is mostly off in eval mode.
         with modes_kept(workload.model):
             workload.model.eval()
-            weighting = _judge(workload, *_run_slices(run, example, rows), not _is_random(run, batch))
+            slices = _run_slices(run, example, rows)
+            if slices[0].is_finite:
+                weighting = _judge(workload, *slices, can_check=not _is_random(run, batch))
     return weighting
 
 
@@ -113,7 +115,7 @@ def _unchecked(workload: Workload) -> Weighting:
     weighting = _judge(workload, *next(slices for slices in tries if slices[0].is_finite))
     why = "the device has no room to check that the losses of a batch's slices add up to the whole's"
     if workload.count is not None:
-        return replace(weighting, warning=f"The batch is split as `count` says, unchecked: {why}.")
+        return replace(weighting, warning=f"`count` is used unchecked: {why}.")
     refusal = f'{why}. If you know that they do, pass count="rows", or a count= function'
     return replace(weighting, sites=weighting.sites[:1], refusal=refusal, known=None)
 
