@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test test-gpu gpu-report lint wheel bench
 
 demo: $(VENV)/installed
-	$(BIN)/shardwise run --devices 2 examples/demo.py $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/shardwise run --devices 2 $(if $(LAYOUT),--layout "$(LAYOUT)") examples/demo.py $(if $(TEXT),--text "$(TEXT)")
 
 test: lint
 	$(BIN)/pytest
@@ -22,6 +22,7 @@ GPU_TESTS := tests/gpu \
 	$(PRECISION)::test_an_overflow_on_one_rank_skips_the_update_on_all \
 	tests/runtime/test_inference.py::test_every_use_of_the_model_equals_one_process \
 	tests/runtime/test_randomness.py \
+	tests/runtime/test_masters.py tests/runtime/test_gathers.py \
 	$(RESUME)::test_a_run_resumed_under_its_own_plan_repeats_bit_for_bit \
 	$(RESUME)::test_a_run_that_moves_from_layout_to_layout_matches_one_plain_process
 

@@ -27,6 +27,7 @@ def parse_options():
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--seq-len", type=int, default=64)
+    parser.add_argument("--precision", help="default: bf16 on GPUs that have it, and otherwise fp32")
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
     return parser.parse_args()
 
@@ -55,6 +56,11 @@ def split_rows(tokens, options):
     return rows[held_out:], rows[:held_out]
 
 
+def usual_precision():
+    is_gpu = shardwise.device().type == "cuda"
+    return "bf16" if is_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+
+
 def loss(model, batch):
     return model(input_ids=batch, labels=batch).loss
 
@@ -75,7 +81,10 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     scheduler = get_linear_schedule_with_warmup(optimizer, options.steps // 10, options.steps)
 
-    trainer = shardwise.Trainer(model, optimizer, loss, example=loader, scheduler=scheduler, clip_norm=1.0)
+    precision = options.precision or usual_precision()
+    trainer = shardwise.Trainer(
+        model, optimizer, loss, example=loader, scheduler=scheduler, clip_norm=1.0, precision=precision
+    )
 
     before = trainer.evaluate(held_out.split(options.batch_size))["loss"]
     start = time.perf_counter()
