@@ -89,10 +89,12 @@ class Holdings:
         """What `fsdp` gathers for each call."""
         self.unit_trainable_bytes = np.zeros(count)
         """What it scatters after each."""
+        self.unit_gradient_bytes = np.zeros(count)
+        """The same gradients as autograd makes them, in the gathered types."""
         self.waiting_bytes, self.loose_waiting_bytes = np.zeros(count), np.zeros(count)
         """Autograd holds a shared weight's gradient from its last use back to its first. Under `fsdp`, only
         that of a loose weight."""
-        largest, newest = np.zeros(count), np.zeros(count)
+        largest, newest, newest_loose = np.zeros((3, count))
         for weight, share in shares:
             summed, fresh = (size * share * weight.trainable for size in (weight.bytes, weight.compute_bytes))
             for segment in weight.segments:
@@ -100,13 +102,16 @@ class Holdings:
                 if weight.unit is not None:
                     self.unit_bytes[segment] += weight.gathered_bytes * share
                     self.unit_trainable_bytes[segment] += summed
+                    self.unit_gradient_bytes[segment] += weight.gathered_bytes * share * weight.trainable
+                else:
+                    newest_loose[segment] = max(newest_loose[segment], fresh)
             if len(weight.segments) > 1:
                 between = slice(weight.segments[0], weight.segments[-1])
                 self.waiting_bytes[between] += fresh
                 self.loose_waiting_bytes[between] += fresh * (weight.unit is None)
         self.largest_unit_bytes = float(self.unit_bytes.max())
         self.largest_gradient_bytes = Series(largest)
-        self.newest_gradient_bytes = newest
+        self.newest_gradient_bytes, self.newest_loose_gradient_bytes = newest, newest_loose
         """The largest that autograd makes in each segment, before it is added to the sum."""
 
     def _tabulate_copies(self, shares: list[tuple[Weight, float]], profile: Profile) -> None:

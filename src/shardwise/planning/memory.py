@@ -78,7 +78,7 @@ class Activations:
         self._activations = Series(np.maximum(forward, np.maximum(glue_backward, unit_backward)))
         self.whole_rise_bytes = float(self._activations.values.max()) - self.saved.total
 
-        newest = holdings.newest_gradient_bytes
+        newest = holdings.newest_loose_gradient_bytes if gathering.sharded else holdings.newest_gradient_bytes
         started = holdings.started_bytes
         unit_first = np.maximum(unit_backward + newest, before + started.values)
         self._first = Series(np.maximum(glue_backward, unit_first) - started.before[1:])
@@ -88,10 +88,15 @@ class Activations:
         self._later = Series(np.maximum(glue_backward, unit_backward + newest) + waiting)
         # One unit in use, the next being gathered and the last one's gradient being scattered.
         unit_bytes = holdings.unit_bytes * gathering.reshards
-        in_use = unit_bytes + holdings.unit_trainable_bytes
+        in_use = unit_bytes + holdings.unit_gradient_bytes
         arriving, scattering = np.append(0, unit_bytes[:-1]), np.append(holdings.unit_trainable_bytes[1:], 0)
-        self._units = Series(in_use + arriving + scattering)
-        self._short_stage_units = in_use, in_use + scattering, in_use + arriving
+        # Then its gradient is copied into the buffer that is scattered, beside the next two units.
+        copying = holdings.unit_gradient_bytes + holdings.unit_trainable_bytes
+        alone = np.maximum(in_use, copying)
+        self._units = Series(
+            arriving + np.maximum(in_use + scattering, copying + np.append(0, arriving[:-1]))
+        )
+        self._short_stage_units = alone, np.maximum(alone, in_use + scattering), alone + arriving
 
     def of(self, starts: Array, stops: Array) -> StageBytes:
         """A stage keeps what it sends until that microbatch's backward, and has room for one message."""

@@ -46,9 +46,10 @@ class BucketGradient:
             master.grad = gradient.to(master.dtype) if master.grad is None else master.grad.add_(gradient)
 
     def start_scatter(self) -> None:
-        whole = self._complete()
         for member in self.bucket.members:
+            self.adopt(member)
             member.weight.grad = None
+        whole = self._complete()
         self._adopted.clear()
         self._whole, self._scattering = None, (self._team.fsdp.reduce_scatter(whole), whole)
 

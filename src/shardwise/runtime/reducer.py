@@ -90,7 +90,8 @@ class Reducer:
                 f"{member.name} got a second gradient in one backward, after the first had been sent. The "
                 "model runs a backward of its own inside the main one. Use layout='single'."
             )
-        gradient.adopt(member)
+        if not gradient.bucket.kind.calls:  # A unit's wait for its scatter, when the last one's room is free.
+            gradient.adopt(member)
         if gradient in self._awaited and not gradient.bucket.is_sharded:
             self._awaited[gradient].discard(member)
             self._start_complete()
