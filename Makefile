@@ -12,17 +12,17 @@ test: lint
 	$(BIN)/pytest
 
 # What runs on CUDA and NCCL: the tests that need them, and a selection of the parity tests.
-PARITY := tests/runtime/test_parity.py
-PRECISION := tests/runtime/test_precision.py
+PARITY := tests/engine/test_parity.py
+PRECISION := tests/engine/test_precision.py
 RESUME := tests/checkpoint/test_resume.py
 GPU_TESTS := tests/gpu \
 	$(PARITY)::test_core_models $(PARITY)::test_settings $(PARITY)::test_pairs_of_axes \
 	--deselect "$(PARITY)::test_core_models[3-" --deselect "$(PARITY)::test_core_models[4-" \
 	$(PRECISION)::test_half_precision $(PRECISION)::test_compile \
 	$(PRECISION)::test_an_overflow_on_one_rank_skips_the_update_on_all \
-	tests/runtime/test_inference.py::test_every_use_of_the_model_equals_one_process \
-	tests/runtime/test_randomness.py \
-	tests/runtime/test_masters.py tests/runtime/test_gathers.py \
+	tests/engine/test_inference.py::test_every_use_of_the_model_equals_one_process \
+	tests/engine/test_randomness.py \
+	tests/engine/test_masters.py tests/parallel/test_fsdp.py \
 	$(RESUME)::test_a_run_resumed_under_its_own_plan_repeats_bit_for_bit \
 	$(RESUME)::test_a_run_that_moves_from_layout_to_layout_matches_one_plain_process
 

@@ -12,7 +12,7 @@ from peers_report import table
 from torch import nn
 
 import shardwise
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 
 LAYOUTS = ("dp=2", "fsdp=2", "pp=2,microbatches=2")
 WARM_UP_STEPS = 1000
@@ -39,7 +39,7 @@ def resident_bytes(layout: str, steps: int) -> tuple[int, int]:
             trainer.step(batch(step))
             if step in (0, steps):
                 seen.append((usage := psutil.Process().memory_info()).rss - usage.shared)
-    return max(world().exchange("resident", tuple(seen)), key=lambda pair: pair[1] - pair[0])
+    return max(world().all_gather_object("resident", tuple(seen)), key=lambda pair: pair[1] - pair[0])
 
 
 def main() -> int:

@@ -17,9 +17,9 @@ from peers_report import table
 from workloads import WORKLOADS
 
 import shardwise
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 from shardwise.errors import LayoutError
-from shardwise.runtime.channels import Channel
+from shardwise.parallel.pipeline.p2p import Channel
 
 TOLERANCE = 0.1
 LAYOUTS = {
@@ -68,7 +68,7 @@ def planned_and_measured(name: str, layout: str) -> tuple[int, int] | None:
     except LayoutError:
         return None
     trainer.step(batch)
-    peak = max(world().exchange("peak", peak_of(lambda: trainer.step(batch)) - others))
+    peak = max(world().all_gather_object("peak", peak_of(lambda: trainer.step(batch)) - others))
     trainer.close(restore=False)
     return trainer.plan.tensor_bytes, peak
 

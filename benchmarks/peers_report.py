@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from links import LINKS
 
-from shardwise.spec.sizes import format_seconds
+from shardwise.spec.quantities import format_seconds
 from shardwise.tools.paired_rounds import Ratio, median_seconds, paired_ratio
 
 LOSS_TOLERANCE = 1e-3

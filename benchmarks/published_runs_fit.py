@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from published_runs_data import Run, fitted_models, read_runs
 
-from shardwise.planning import constants
+from shardwise.planning.cost import constants
 
 BOUNDS = {
     "MATMUL_EFFICIENCY": (0.5, 1.0),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import shardwise
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 from shardwise.errors import LayoutError
 from shardwise.tools.paired_rounds import balanced_orders, paired_ratio
 
@@ -95,7 +95,7 @@ class Lane:
         batches = [self.batches[number % len(self.batches)] for number in range(done, done + steps)]
         seconds, losses = timed(lambda: [self.contender.step(batch) for batch in batches])
         own = [None if loss is None else float(torch.as_tensor(loss).mean()) for loss in losses]
-        for by_rank in zip(*world().exchange("losses", own), strict=True):
+        for by_rank in zip(*world().all_gather_object("losses", own), strict=True):
             self.losses[-1].append(mean(loss for loss in by_rank if loss is not None))
         return seconds / steps
 
@@ -127,7 +127,7 @@ def race(
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     """The seconds that `work` takes on the slowest rank, and its result."""
     _synchronize()
-    world().exchange("start", None)
+    world().all_gather_object("start", None)
     start = time.perf_counter()
     result = work()
     _synchronize()
@@ -169,7 +169,7 @@ def _is_settled(lanes: list[Lane], margin: float) -> bool:
 
 def _seconds_since(start: float) -> float:
     """The same on all ranks, so that all decide alike."""
-    return max(world().exchange("clock", time.perf_counter() - start))
+    return max(world().all_gather_object("clock", time.perf_counter() - start))
 
 
 def _synchronize() -> None:

@@ -21,8 +21,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardwise
-from shardwise.checkpoint.conversion import export_checkpoint
-from shardwise.spec.sizes import format_bytes, parse_bytes
+from shardwise.checkpoint.export import export_checkpoint
+from shardwise.spec.quantities import format_bytes, parse_bytes
 
 OVERSIZE = 1.5
 STATE_BYTES_PER_WEIGHT = 16

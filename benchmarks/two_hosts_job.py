@@ -8,7 +8,7 @@ import torch
 from workloads import transformer
 
 import shardwise
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 from shardwise.spec.layout import DEGREES
 from shardwise.spec.mesh import Mesh
 

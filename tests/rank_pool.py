@@ -14,9 +14,9 @@ import psutil
 import pytest
 import torch
 
-from shardwise.comm.errors import PackedError
-from shardwise.comm.network import LOOPBACK, serve_store
-from shardwise.comm.world import DEFAULT_TIMEOUT_SECONDS, world
+from shardwise.distributed.errors import PackedError
+from shardwise.distributed.network import LOOPBACK, serve_store
+from shardwise.distributed.world import DEFAULT_TIMEOUT_SECONDS, world
 
 ON_GPU = os.environ.get("SHARDWISE_TEST_GPU") == "1"
 KEPT_BYTES = 4 * 2**30
@@ -24,7 +24,7 @@ CALL_SECONDS = 240
 GRACE_SECONDS = 1.0
 """How long the other ranks get to report after one has failed."""
 
-_PRELOADED = ["pytest", "torch", "torch._dynamo", "shardwise.trainer", "shardwise.checkpoint.training"]
+_PRELOADED = ["pytest", "torch", "torch._dynamo", "shardwise.trainer", "shardwise.checkpoint.save"]
 if find_spec("transformers"):
     _PRELOADED += ["transformers", "transformers.modeling_utils", "transformers.generation.utils"]
 

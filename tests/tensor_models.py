@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardwise.model.pairs import find_splits
-from shardwise.model.tracer import trace
+from shardwise.analysis.tensor.find import plan_tensor_parallel
+from shardwise.analysis.tracer import trace
 from shardwise.model.workload import Workload
 from tests.architectures import HEADS, WIDTH, Case, HandWrittenDecoder, text, token_loss
 
@@ -24,7 +24,7 @@ def splits_of(case, degree=2, *, skip_repeats=False, **settings):
     workload = workload_of(case, **settings)
     with workload.probing():
         traced = trace(workload, 2, skip_repeats)
-    return find_splits(workload, traced, check_degree=degree)
+    return plan_tensor_parallel(workload, traced, check_degree=degree)
 
 
 def decoder_of(block):

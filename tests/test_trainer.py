@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import shardwise
-from shardwise.comm.world import world
 from shardwise.data.batch import slice_rows
+from shardwise.distributed.world import world
 from shardwise.errors import InputError, LayoutError, NoFitError
 from tests.architectures import ARCHITECTURES
 from tests.awkward import CLASSES, case, sequences, token_loss

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import shardwise
 from gpu_report.models import Batch, loss, tiny_llama
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 
 Weights = Mapping[str, Tensor]
 
@@ -50,7 +50,9 @@ def check_parity(layout: str, precision: str, small: bool, memory_limit: int | N
         found = trainer.state_dict()
     expected = plain_weights(start, batches, POLICIES[precision], shardwise.device())
     errors = update_errors(found, expected, start.state_dict())
-    error, name = max(world().exchange("parity", max((error, name) for name, error in errors.items())))
+    error, name = max(
+        world().all_gather_object("parity", max((error, name) for name, error in errors.items()))
+    )
     return {"error": error, "parameter": name, "tolerance": POLICIES[precision].tolerance}
 
 

@@ -14,8 +14,8 @@ import torch.distributed as dist
 
 from gpu_report.parity import check_parity
 from gpu_report.speed import predict_and_measure, race_plain_loop
-from shardwise.comm import join
-from shardwise.comm.world import world
+from shardwise.distributed import init
+from shardwise.distributed.world import world
 from shardwise.spec.files import write_atomically
 
 _SHARED_GPU_SHARE = 0.4
@@ -50,7 +50,7 @@ def main() -> None:
     rank = os.environ["RANK"]
     shares_gpu = int(os.environ["WORLD_SIZE"]) > torch.cuda.device_count()
     if shares_gpu:  # shardwise refuses that, as NCCL would if each rank had not its own NCCL_HOSTID.
-        mock.patch.object(join, "gpu_identity", return_value=os.environ["NCCL_HOSTID"]).start()
+        mock.patch.object(init, "gpu_identity", return_value=os.environ["NCCL_HOSTID"]).start()
     for line in sys.stdin:
         request = json.loads(line)
         folder = Path(request.pop("folder"))

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import shardwise
 from gpu_report.models import JOBS, Batch, Job, bert, loss, optimizer_for
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 from shardwise.tools.paired_rounds import median_seconds, paired_ratio
 
 PRECISION = "bf16"
@@ -75,7 +75,7 @@ def predict_and_measure(name: str, small: bool) -> dict[str, Any]:
     }
     plan = trainer.plan
     trainer.close(restore=False)
-    return {key: max(ranks.exchange(key, size)) for key, size in sizes.items()} | {
+    return {key: max(ranks.all_gather_object(key, size)) for key, size in sizes.items()} | {
         "job": f"{parameters:,} parameters, {rows} x {job.row}, {type(optimizer).__name__}",
         "layout": str(plan.layout),
         "setup_seconds": setup_seconds,
@@ -114,4 +114,4 @@ def _plain(job: Job, memory_bytes: int) -> Contender:
 
 
 def _free_bytes() -> int:
-    return min(world().exchange("free memory", torch.cuda.mem_get_info()[0]))
+    return min(world().all_gather_object("free memory", torch.cuda.mem_get_info()[0]))

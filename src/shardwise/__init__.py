@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import NoFitError, ShardwiseError, ShardwiseWarning
 
 if TYPE_CHECKING:
-    from shardwise.comm.ranks import barrier, device, is_main, main_first
     from shardwise.data.loader import Loader
+    from shardwise.distributed.ranks import barrier, device, is_main, main_first
+    from shardwise.engine.result import StepResult
     from shardwise.launch.spawn import spawn
     from shardwise.model.empty import empty_weights
     from shardwise.planning.planner import plan
     from shardwise.profiling.offline import profile
-    from shardwise.runtime.result import StepResult
     from shardwise.spec.plan import Plan
     from shardwise.trainer import Trainer
 
@@ -38,13 +38,13 @@ __all__ = [
 _HOMES = {
     "Loader": "data.loader",
     "Plan": "spec.plan",
-    "StepResult": "runtime.result",
+    "StepResult": "engine.result",
     "Trainer": "trainer",
-    "barrier": "comm.ranks",
-    "device": "comm.ranks",
+    "barrier": "distributed.ranks",
+    "device": "distributed.ranks",
     "empty_weights": "model.empty",
-    "is_main": "comm.ranks",
-    "main_first": "comm.ranks",
+    "is_main": "distributed.ranks",
+    "main_first": "distributed.ranks",
     "plan": "planning.planner",
     "profile": "profiling.offline",
     "spawn": "launch.spawn",

@@ -14,17 +14,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.checkpoint.export import export_weights
-from shardwise.comm.errors import RemoteTraceback
 from shardwise.data.loader import Loader, Share
 from shardwise.data.loader_positions import Positions
+from shardwise.distributed.errors import RemoteTraceback
+from shardwise.engine.engine import Engine
+from shardwise.engine.full_model import FullModel
+from shardwise.engine.inference import Inference
+from shardwise.engine.result import StepResult
+from shardwise.engine.step import Stepper
 from shardwise.errors import InputError, NoFitError, RankError
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.workload import Count, Loss
-from shardwise.runtime.engine import Engine
-from shardwise.runtime.inference import Inference
-from shardwise.runtime.result import StepResult
-from shardwise.runtime.step import Stepper
-from shardwise.runtime.whole import WholeModel
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.start import start
 from shardwise.spec.plan import Plan
@@ -92,7 +92,7 @@ class Trainer:
             take_over(arguments)
         self._study, engine = start(arguments)
         self._parts: tuple[Engine, Stepper, Inference] | None = engine, Stepper(engine), Inference(engine)
-        self._team, self._progress = engine.team, engine.progress
+        self._context, self._progress = engine.context, engine.progress
         self._is_lent = False
         self._failure: BaseException | None = None
         """The last error that ended a call midway."""
@@ -102,7 +102,7 @@ class Trainer:
 
     @property
     def plan(self) -> Plan:
-        return self._team.plan
+        return self._context.plan
 
     @property
     def steps(self) -> int:
@@ -112,7 +112,7 @@ class Trainer:
     @property
     def replica(self) -> int:
         """Which share of a batch this rank works on."""
-        return self._team.replica
+        return self._context.replica
 
     @property
     def replicas(self) -> int:
@@ -137,7 +137,7 @@ class Trainer:
             )
         with self._call("batches") as (engine, _, _):
             self._positions.track(loader)
-            return engine.feed.shares(loader)
+            return engine.splitter.shares(loader)
 
     def evaluate(
         self, batches: Iterable[Any], metrics: Callable[[Any, Any], Any] | None = None
@@ -159,7 +159,7 @@ class Trainer:
         """The plain, whole model on this rank, for `generate` or sampling."""
         with ExitStack() as lending:
             with self._call("gathered") as (engine, _, _):
-                lending.enter_context(WholeModel("gathered", engine, ema=ema).lent())
+                lending.enter_context(FullModel("gathered", engine, ema=ema).lent())
             lending.callback(setattr, self, "_is_lent", False)
             self._is_lent = True
             yield engine.workload.model
@@ -167,29 +167,29 @@ class Trainer:
     def state_dict(self, main_only: bool = False) -> dict[str, Any]:
         """A copy of the whole model on the CPU. With `main_only`, the other ranks get an empty dict."""
         with self._call("state_dict") as (engine, _, _):
-            return WholeModel("state_dict", engine).state_dict(main_only=main_only)
+            return FullModel("state_dict", engine).state_dict(main_only=main_only)
 
     def export(self, path: Path, *, ema: bool = False) -> None:
         """Writes a folder of safetensors that the plain model, or `from_pretrained`, loads."""
         with self._call("export") as (engine, _, _), engine.ownership.inside():
-            tensors = WholeModel("export", engine, ema=ema).tensors_on_main()
-            export_weights(path, engine.workload.model, tensors, engine.team.world)
+            tensors = FullModel("export", engine, ema=ema).tensors_on_main()
+            export_weights(path, engine.workload.model, tensors, engine.context.world)
 
     def save(self, path: Path, extra: Any = None) -> None:
         """Writes the whole training state, with rank 0's `extra`. `path` holds the old state or the new."""
-        from shardwise.checkpoint.training import save_state  # torch's checkpointing is slow to import.
+        from shardwise.checkpoint.save import save_state  # torch's checkpointing is slow to import.
 
         with self._call("save") as (engine, _, _), engine.ownership.inside():
-            save_state(path, self._training_state("save", engine), engine.team.world, extra)
+            save_state(path, self._training_state("save", engine), engine.context.world, extra)
 
     def load(self, path: Path) -> Any:
         """Resumes from `save`, under any layout and device count. Returns `extra`."""
-        from shardwise.checkpoint.training import load_state
+        from shardwise.checkpoint.load import load_state
 
         with self._call("load") as (engine, _, _):
             state = self._training_state("load", engine)
-            extra = load_state(path, state, engine.team.world)
-            engine.weights.publish().wait()
+            extra = load_state(path, state, engine.context.world)
+            engine.parameters.publish().wait()
         self._positions.load_state_dict(state.progress.pop("positions"))
         self._progress.resume(state.progress)
         return extra
@@ -224,7 +224,7 @@ class Trainer:
                     raise
                 self._close(restore=False)
             return
-        if self._parts is not None and self._team.device.type == "cuda":
+        if self._parts is not None and self._context.device.type == "cuda":
             self._parts[0].is_broken = True  # Freeing an NCCL group waits for the other ranks.
         try:
             self._close(restore=False)  # After an error, the other ranks may never come.
@@ -236,7 +236,7 @@ class Trainer:
             return
         if restore or self._is_lent:
             with self._call("close") as (engine, _, _):
-                WholeModel("close", engine).restore()
+                FullModel("close", engine).restore()
         else:
             self._parts[0].close()
         self._parts = self._failure = None
@@ -249,7 +249,7 @@ class Trainer:
             raise InputError(f"{name} was called inside `with trainer.gathered()`. Call it after that block.")
         if self._parts[0].is_broken:
             raise RankError(f"{name} was called after a step that failed midway. Start the job again.")
-        engine, world = self._parts[0], self._team.world
+        engine, world = self._parts[0], self._context.world
         try:
             with world.watching(name, self._study.arguments.timeout):
                 yield self._parts
@@ -267,8 +267,8 @@ class Trainer:
 
         return TrainingState(
             model=engine.workload.model,
-            weights=engine.weights.held(),
-            buffers=engine.buffers.held(label),
+            parameters=engine.parameters.shards(),
+            buffers=engine.buffers.shards(label),
             average=engine.updater.average,
             optimizer=engine.workload.optimizer,
             optimized=engine.optimizer.parts,

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise
-from shardwise.checkpoint.conversion import export_checkpoint
+from shardwise.checkpoint.export import export_checkpoint
 from shardwise.checkpoint.manifest import VERSION
 
 FIXTURES = Path(__file__).parent / "fixtures"

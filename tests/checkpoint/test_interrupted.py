@@ -16,7 +16,7 @@ from torch import nn
 
 import shardwise
 from shardwise.checkpoint import folder, manifest, staging, storage
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 from shardwise.errors import CheckpointError, RankError
 from shardwise.spec import files
 from tests.checkpoint.whole import assert_identical

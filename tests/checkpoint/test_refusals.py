@@ -15,7 +15,7 @@ from torch.distributed import checkpoint as torch_checkpoint
 import shardwise
 from shardwise.checkpoint.manifest import read_manifest, write_manifest
 from shardwise.checkpoint.storage import CheckpointReader
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 from shardwise.errors import CheckpointError, RankError
 from tests.architectures import HandWrittenDecoder
 from tests.checkpoint.job import Job

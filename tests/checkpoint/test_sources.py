@@ -9,11 +9,11 @@ from torch import nn
 
 import shardwise
 from shardwise.checkpoint import safetensors_file
-from shardwise.checkpoint.sources import open_source
-from shardwise.comm.world import world
+from shardwise.checkpoint.init_from import open_source
+from shardwise.distributed.world import world
 from shardwise.errors import CheckpointError, InputError
-from shardwise.model.held import take
-from shardwise.spec.piece import Piece
+from shardwise.model.local_shard import take_shard
+from shardwise.spec.shard import ShardSpec
 from tests.architectures import ARCHITECTURES
 from tests.checkpoint.whole import alone, assert_identical, read_all, tensors_once, with_lora
 
@@ -151,22 +151,24 @@ def test_a_hugging_face_name_is_found_in_the_hubs_cache(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "piece",
+    "spec",
     [
-        Piece((48, 20), span=(33, 700)),
-        Piece((48, 20), 0, ((0, 8), (16, 24), (32, 40))),
-        Piece((48, 20), 1, ((5, 12),), (10, 200)),
-        Piece((48, 20), span=(5, 5)),
+        ShardSpec((48, 20), span=(33, 700)),
+        ShardSpec((48, 20), 0, ((0, 8), (16, 24), (32, 40))),
+        ShardSpec((48, 20), 1, ((5, 12),), (10, 200)),
+        ShardSpec((48, 20), span=(5, 5)),
     ],
 )
 @pytest.mark.parametrize("is_stored", [True, False])
-def test_a_piece_is_that_part_of_the_whole(piece, is_stored, file, monkeypatch):
+def test_a_piece_is_that_part_of_the_whole(spec, is_stored, file, monkeypatch):
     monkeypatch.setattr(safetensors_file, "BLOCK_BYTES", 500)
     save_file(nn.Linear(20, 48).state_dict(), file)
     with shardwise.empty_weights():
         model = nn.Linear(20, 48)
     source = open_source(model, file if is_stored else None, 0, alone())
-    assert_identical(source.read("weight", piece), take(piece, source.read("weight", Piece((48, 20)))))
+    assert_identical(
+        source.read("weight", spec), take_shard(spec, source.read("weight", ShardSpec((48, 20))))
+    )
 
 
 def test_only_the_rows_of_a_piece_are_read(file):
@@ -174,7 +176,7 @@ def test_only_the_rows_of_a_piece_are_read(file):
     save_file(model.state_dict(), file)
     source = open_source(model, file, 0, alone())
     os.truncate(file, file.stat().st_size - 50 * 10 * 4)
-    assert_identical(source.read("weight", Piece((100, 10), span=(0, 500))), model.weight.flatten()[:500])
+    assert_identical(source.read("weight", ShardSpec((100, 10), span=(0, 500))), model.weight.flatten()[:500])
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,9 @@ def test_what_a_constructor_writes_into_its_layers_is_written_again(dtype, ranks
         with shardwise.empty_weights():
             model = StartedByHand()
         source = open_source(model.to(dtype), None, 0, world())
-        return {name: source.read(name, Piece(tuple(each.shape))) for name, each in model.named_parameters()}
+        return {
+            name: source.read(name, ShardSpec(tuple(each.shape))) for name, each in model.named_parameters()
+        }
 
     (found, same), built = ranks(2, start), tensors_once(StartedByHand().to(dtype))
     assert_identical(found, same)
@@ -260,7 +264,9 @@ def test_parameters_with_no_initialiser_keep_what_rank_0s_constructor_gave_them(
             model = Bare()
         assert all(weight.is_meta for weight in model.parameters())
         source = open_source(model, None, 0, world())
-        return {name: source.read(name, Piece(tuple(each.shape))) for name, each in model.named_parameters()}
+        return {
+            name: source.read(name, ShardSpec(tuple(each.shape))) for name, each in model.named_parameters()
+        }
 
     torch.manual_seed(0)
     assert_identical(ranks(2, start), [tensors_once(Bare())] * 2)

@@ -9,12 +9,13 @@ from torch.distributed import checkpoint as torch_checkpoint
 from torch.optim import lr_scheduler
 
 from shardwise.checkpoint import planners
+from shardwise.checkpoint.load import load_state
+from shardwise.checkpoint.save import save_state
 from shardwise.checkpoint.state import TrainingState
 from shardwise.checkpoint.storage import CheckpointReader
-from shardwise.checkpoint.training import load_state, save_state
-from shardwise.comm.world import world
-from shardwise.model.held import Held, take
-from shardwise.spec.piece import Piece
+from shardwise.distributed.world import world
+from shardwise.model.local_shard import LocalShard, take_shard
+from shardwise.spec.shard import ShardSpec
 from tests.checkpoint.whole import alone, assert_identical
 from tests.report.plans import pipeline
 
@@ -24,29 +25,29 @@ def network(seed):
     return nn.Sequential(*(nn.Linear(6, 6, bias=False) for _ in range(4)))
 
 
-def state_of(model, make_optimizer, make_scheduler=None, cut=Piece, primary=True):
+def state_of(model, make_optimizer, make_scheduler=None, cut=ShardSpec, primary=True):
     pieces = {name: cut(tuple(weight.shape)) for name, weight in model.named_parameters()}
-    helds = [
-        Held(name, piece, nn.Parameter(take(piece, model.get_parameter(name))), primary)
-        for name, piece in pieces.items()
+    shards = [
+        LocalShard(name, spec, nn.Parameter(take_shard(spec, model.get_parameter(name))), primary)
+        for name, spec in pieces.items()
     ]
-    optimizer = make_optimizer([held.tensor for held in helds])
+    optimizer = make_optimizer([shard.tensor for shard in shards])
     scheduler = make_scheduler and make_scheduler(optimizer)
     groups = dict.fromkeys(pieces, 0)
-    return TrainingState(model, helds, [], None, optimizer, helds, groups, scheduler, pipeline(), {})
+    return TrainingState(model, shards, [], None, optimizer, shards, groups, scheduler, pipeline(), {})
 
 
 def advance(state, steps):
     """Each element's gradient depends on that element alone, so it does not matter who holds it."""
     for _ in range(steps):
-        for held in state.optimized:
-            held.tensor.grad = held.tensor.detach() * 3 + 0.5
+        for shard in state.optimized:
+            shard.tensor.grad = shard.tensor.detach() * 3 + 0.5
         state.optimizer.step()
         if isinstance(state.scheduler, lr_scheduler.ReduceLROnPlateau):
             state.scheduler.step(1.0)
         elif state.scheduler:
             state.scheduler.step()
-    return [held.tensor.detach().clone() for held in state.weights]
+    return [shard.tensor.detach().clone() for shard in state.parameters]
 
 
 def assert_resumes(folder, *makers):
@@ -93,11 +94,11 @@ def test_every_kind_of_scheduler_goes_on_as_if_it_had_not_stopped(make_scheduler
 
 
 def runs(shape):
-    return Piece(shape, span=[(0, 13), (13, prod(shape))][world().rank])
+    return ShardSpec(shape, span=[(0, 13), (13, prod(shape))][world().rank])
 
 
 def strided_columns(shape):
-    return Piece(shape, 1, [((0, 1), (3, 5)), ((1, 3), (5, 6))][world().rank])
+    return ShardSpec(shape, 1, [((0, 1), (3, 5)), ((1, 3), (5, 6))][world().rank])
 
 
 @pytest.mark.parametrize(("saved", "loaded"), [(runs, strided_columns), (strided_columns, runs)])

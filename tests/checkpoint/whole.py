@@ -3,10 +3,10 @@
 import torch
 
 from shardwise.checkpoint.export import export_weights
+from shardwise.checkpoint.init_from import open_source
 from shardwise.checkpoint.names import first_names, stored_tensors
-from shardwise.checkpoint.sources import open_source
-from shardwise.comm.world import World
-from shardwise.spec.piece import Piece
+from shardwise.distributed.world import World
+from shardwise.spec.shard import ShardSpec
 
 
 def alone():
@@ -24,7 +24,9 @@ def export(model, path):
 
 def read_all(model, init_from=None, seed=0):
     source = open_source(model, init_from, seed, alone())
-    weights = {name: source.read(name, Piece(tuple(each.shape))) for name, each in model.named_parameters()}
+    weights = {
+        name: source.read(name, ShardSpec(tuple(each.shape))) for name, each in model.named_parameters()
+    }
     return weights | source.buffers()
 
 

@@ -1,4 +1,4 @@
-from shardwise.planning.clusters import read_cluster
+from shardwise.hardware.read import read_cluster
 
 
 def test_the_devices_and_their_link_are_shown_and_saved(shardwise_command):

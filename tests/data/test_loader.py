@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset, WeightedRandomSampler, get_worker_info
 
 from shardwise import Loader, ShardwiseError, ShardwiseWarning
-from shardwise.spec.shares import split_rows
+from shardwise.spec.rows import split_rows
 
 ROWS = 23
 

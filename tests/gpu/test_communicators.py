@@ -39,7 +39,7 @@ def train_and_count(layout):
     assert simgpu.open_communicators() == before
     assert_same_update(weights_of(model), weights_of(plain), start, 1e-4)
     plan = trainer.plan
-    place, tie = Mesh(plan.layout, plan.axes).place(dist.get_rank()), {0, plan.layout.pp - 1}
+    place, tie = Mesh(plan.layout, plan.axes).coordinate(dist.get_rank()), {0, plan.layout.pp - 1}
     assert held == (count_communicators(plan.layout, place.pp, len(plan.stages), [tie]) if place else 0)
     return held
 

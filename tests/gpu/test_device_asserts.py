@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardwise.model.device_asserts import asserts_on_host
+from shardwise.analysis.device_asserts import asserts_on_host
 from tests.architectures import Case
 from tests.parity import check_parity
 

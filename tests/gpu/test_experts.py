@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import shardwise
-from shardwise.torch_private import DispatchMode
+from shardwise._torch_compat import DispatchMode
 from tests.architectures import ARCHITECTURES
 from tests.parity import sgd
 

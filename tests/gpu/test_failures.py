@@ -34,7 +34,7 @@ def fail_in(call, failing_ranks):
     error = dist.DistBackendError("NCCL error: unhandled system error. Cannot create /dev/shm/nccl-x")
     build("dp=2").close()  # Warms up, with no hurry.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shardwise.comm.groups.NCCL_MARGIN_SECONDS", 0)
+        patch.setattr("shardwise.distributed.groups.NCCL_MARGIN_SECONDS", 0)
         trainer = build("dp=2", timeout=5) if call == "step" else None
     failing = simgpu.failing_collectives(error) if dist.get_rank() in failing_ranks else nullcontext()
     with failing, pytest.raises(RankError) as caught:

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import torch
 import shardwise
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 
 rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 here = Path(__file__).parent

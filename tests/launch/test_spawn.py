@@ -4,8 +4,8 @@ import threading
 import pytest
 
 import shardwise
-from shardwise.comm.errors import RemoteTraceback
-from shardwise.comm.world import world
+from shardwise.distributed.errors import RemoteTraceback
+from shardwise.distributed.world import world
 from shardwise.errors import InputError, ShardwiseWarning
 from tests.launch.jobs import finish, started
 

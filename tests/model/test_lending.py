@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import shardwise
+from shardwise.engine.full_model import FullModel
 from shardwise.model.lending import lending
 from shardwise.model.placeholders import is_placeholder, placeholder
-from shardwise.runtime.whole import WholeModel
 from tests.architectures import Case
 from tests.parity import check_parity, sgd
 
@@ -114,7 +114,7 @@ def test_such_a_model_is_evaluated_on_borrowed_weights(ranks):
         model, loss, batch = vars(case()).values()
         expected = copy.deepcopy(model)(batch(5, 0)).detach()
         trainer = shardwise.Trainer(model, sgd(model), loss, batch(5, 0), layout="fsdp=2")
-        with trainer, mock.patch.object(WholeModel, "_worst_shortage", return_value=2**20):
+        with trainer, mock.patch.object(FullModel, "_worst_shortage", return_value=2**20):
             torch.testing.assert_close(trainer.predict(batch(5, 0), lambda m, x: m(x)), expected)
 
     ranks(2, predict)

@@ -9,9 +9,9 @@ import pytest
 import shardwise
 from shardwise.errors import NoFitError
 from shardwise.planning.cuts import StageCosts, place_cuts
+from shardwise.planning.estimates import TIE_MARGIN
 from shardwise.planning.placement import Degrees
 from shardwise.planning.planner import pose
-from shardwise.planning.preference import TIE_MARGIN
 from shardwise.planning.pricing import Priced
 from shardwise.planning.rules import refusal
 from shardwise.spec.layout import SCHEDULES, Layout

@@ -8,7 +8,7 @@ from torch import nn
 
 import shardwise
 from shardwise.errors import LayoutError
-from shardwise.planning.clusters import read_cluster
+from shardwise.hardware.read import read_cluster
 from tests.planning.profiles import GIB, LOOPBACK, MIB, cpus, transformer
 
 WIDTH, LAYERS = 2048, 16

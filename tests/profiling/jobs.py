@@ -6,9 +6,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from shardwise.comm.world import World
-from shardwise.model.splits import Splits
-from shardwise.model.survey import survey
+from shardwise.analysis.analyse import analyse
+from shardwise.distributed.world import World
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
 from shardwise.profiling.measured import measure_profile
 from tests.architectures import Case
@@ -156,7 +156,7 @@ def measure(model, optimizer, loss, example, *, world=None, limit=None, cache=Fa
     world = world or World(CPU)
     workload = Workload.of(model, optimizer, loss, example, device=world.device, **options)
     return measure_profile(
-        workload, survey(workload, values=False), Splits(), world, limit, cache, pinned=pinned
+        workload, analyse(workload, values=False), TensorParallelPlan(), world, limit, cache, pinned=pinned
     )
 
 

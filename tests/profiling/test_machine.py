@@ -2,9 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from shardwise.comm.world import World, world
-from shardwise.planning.cluster_file import write_cluster
-from shardwise.planning.clusters import read_cluster
+from shardwise.distributed.world import World, world
+from shardwise.hardware.cluster_file import write_cluster
+from shardwise.hardware.read import read_cluster
 from shardwise.profiling.capacity import cgroup_free_bytes
 from shardwise.profiling.machine import measure_cluster
 from tests.profiling import jobs

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from shardwise import NoFitError, empty_weights
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 from tests.architectures import ARCHITECTURES
 from tests.profiling import jobs
 from tests.profiling.jobs import arguments, case_of, measure

@@ -174,7 +174,9 @@ def test_profiling_leaves_no_mark():
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert not optimizer.state
     assert not used_real_values(profile)
-    assert not any(each.trainable for each in profile.structure.weights if each.name.startswith("blocks.0"))
+    assert not any(
+        each.trainable for each in profile.structure.parameters if each.name.startswith("blocks.0")
+    )
 
 
 def test_an_optimizer_that_sees_whole_matrices_rules_out_sharding():

@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from shardwise.spec.layout import Layout
-from shardwise.spec.plan import MemorySplit, Plan, Span, Stage, TimeSplit
-from shardwise.spec.scaling import Scaling, ScalingPoint
+from shardwise.spec.plan import MemorySplit, Plan, Scaling, ScalingPoint, Span, Stage, TimeSplit
 
 GIB = 2**30
 HOSTILE = '</title></style><script>alert(1)</script><img src="x">[bold red]x[/] :smile: \x1b[2J\x07\u202e&lt;'

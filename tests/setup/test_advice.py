@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shardwise.planning.clusters import read_cluster
+from shardwise.hardware.read import read_cluster
 from shardwise.setup.planning import LAYOUT_VARIABLE, Study
 from tests.planning.profiles import cpus, transformer
 

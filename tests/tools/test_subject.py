@@ -3,7 +3,7 @@ from torch import nn
 
 import shardwise
 from shardwise.setup.arguments import TrainerArguments
-from shardwise.tools.subject import script_subject
+from shardwise.tools.script_job import script_subject
 
 
 def test_a_plan_for_a_compiled_script_charges_the_16_bit_copies_of_all_weights():

@@ -1,4 +1,4 @@
-"""Writing a model's weights as safetensors, one tensor at a time."""
+"""Writing parameters as safetensors, one tensor at a time, from a live model or from a checkpoint."""
 
 import os
 from collections import deque
@@ -11,7 +11,8 @@ from shardwise.checkpoint import staging
 from shardwise.checkpoint.names import plain_name
 from shardwise.checkpoint.packaging import Packaging, packaging_of
 from shardwise.checkpoint.safetensors_file import write_tensors
-from shardwise.comm.world import FOREVER_SECONDS, World
+from shardwise.checkpoint.storage import CheckpointReader
+from shardwise.distributed.world import FOREVER_SECONDS, World
 from shardwise.errors import CheckpointError
 from shardwise.spec.files import write_atomically
 
@@ -87,3 +88,17 @@ def _write_files(folder: Path, packaging: Packaging, tensors: NamedTensors) -> N
     finally:
         for partial in partials:
             partial.unlink(missing_ok=True)
+
+
+def export_checkpoint(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], *, ema: bool) -> int:
+    """Writes what `trainer.export` would have written, one tensor at a time. Returns how many there are."""
+    reader = CheckpointReader(checkpoint)
+    averaged = reader.manifest.shapes("average") if ema else {}
+    if ema and not averaged:
+        raise CheckpointError(f"{checkpoint} holds no moving average. Leave out --ema, or train with ema=.")
+    keys = {
+        name: f"{'average' if name in averaged else 'model'}.{name}"
+        for name in reader.manifest.shapes("model")
+    }
+    write_export(out, reader.manifest.packaging, ((name, reader.whole(key)) for name, key in keys.items()))
+    return len(keys)

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.checkpoint import adapters
-from shardwise.data.random_state import random_state_kept, seed_host
+from shardwise.data.rng_state import rng_state_kept, seed_host
 from shardwise.errors import InputError
-from shardwise.model.empty import RESETS, was_made_by
-from shardwise.model.writes import Writes, replay
+from shardwise.integrations import peft
+from shardwise.model.empty import RESETS, Writes, replay, was_made_by
 
 
 class Initialisers:
@@ -23,15 +22,15 @@ class Initialisers:
         self._writes = writes
         # A tied weight starts as the module that made it starts it, or else its first owner.
         homes: dict[Tensor, str] = {}
-        weights = dict(model.named_parameters(remove_duplicate=False))
-        for name, weight in weights.items():
-            if weight not in homes or was_made_by(weight, model.get_submodule(name.rpartition(".")[0])):
-                homes[weight] = name
-        self._homes = {name: homes[weight] for name, weight in weights.items()}
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name, parameter in parameters.items():
+            if parameter not in homes or was_made_by(parameter, model.get_submodule(name.rpartition(".")[0])):
+                homes[parameter] = name
+        self._homes = {name: homes[parameter] for name, parameter in parameters.items()}
 
     def make(self, name: str) -> Tensor | None:
         """The weight's start, which only its name and the seed decide. None if no initialiser sets it."""
-        with random_state_kept(), torch.no_grad(), torch.device("cpu"):
+        with rng_state_kept(), torch.no_grad(), torch.device("cpu"):
             seed_host(self._seed, name)
             value = replay(self._writes[name], self._blank(name)) if self._writes.get(name) else None
             return self._from_modules(name) if value is None else value
@@ -44,9 +43,9 @@ class Initialisers:
 
     def _from_modules(self, name: str) -> Tensor | None:
         path, _, leaf = self._homes[name].rpartition(".")
-        weights = self._model.get_submodule(path)._parameters
+        parameters = self._model.get_submodule(path)._parameters
         empty = self._model.get_parameter(self._homes[name])
-        weights[leaf] = nn.Parameter(self._blank(name))  # Only this weight has memory.
+        parameters[leaf] = nn.Parameter(self._blank(name))  # Only this weight has memory.
         try:
             is_known = self._initialise(self._homes[name])
             value = self._model.get_parameter(self._homes[name]).detach()  # It may have been replaced.
@@ -56,16 +55,16 @@ class Initialisers:
                 "Give init_from, or build that module outside empty_weights()."
             ) from error
         finally:
-            weights[leaf] = empty
+            parameters[leaf] = empty
         return value if is_known and not value.isnan().any() else None
 
     def _initialise(self, name: str) -> bool:
         """Inner modules go first and outer ones overrule them, as when the model is built."""
         paths = accumulate(name.split(".")[:-1], lambda path, child: f"{path}.{child}")
         outwards = [self._model.get_submodule(path) for path in ("", *paths)][::-1]
-        if adapters.is_peft_model(self._model) and adapters.base_name(self._model, name) is None:
+        if peft.is_peft_model(self._model) and peft.base_name(self._model, name) is None:
             _reset(outwards[0])
-            return any(adapters.restart_lora(self._model, layer) for layer in outwards)
+            return any(peft.restart_lora(self._model, layer) for layer in outwards)
         for module in outwards:
             _reset(module)
         for depth, module in enumerate(outwards):
@@ -106,7 +105,7 @@ def _skeleton(module: nn.Module, copies: dict[Any, Any]) -> nn.Module:
         copy = copies[id(module)] = object.__new__(type(module))
         vars(copy).update(
             vars(module),
-            _parameters={name: empty(weight) for name, weight in module._parameters.items()},
+            _parameters={name: empty(parameter) for name, parameter in module._parameters.items()},
             _buffers={name: empty(buffer) for name, buffer in module._buffers.items()},
             _modules={
                 name: None if child is None else _skeleton(child, copies)

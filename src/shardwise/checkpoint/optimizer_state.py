@@ -10,10 +10,10 @@ from shardwise.checkpoint.names import listing, plain_name
 from shardwise.checkpoint.plain_data import encode
 from shardwise.checkpoint.raw import DTYPES
 from shardwise.checkpoint.state import TrainingState
-from shardwise.model.held import Held
-from shardwise.model.optimizers import state_device
+from shardwise.model.local_shard import LocalShard
+from shardwise.model.optimizer import state_device
 from shardwise.model.placeholders import placeholder
-from shardwise.spec.piece import Piece
+from shardwise.spec.shard import ShardSpec
 
 # These say how this process runs the update, not what the update is.
 _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -21,28 +21,28 @@ _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "d
 
 def scalar_keys(state: TrainingState) -> set[str]:
     """State that is one number for a whole weight. Beside a scalar weight it would look per-element."""
-    shaped = (held.tensor for held in state.optimized if held.tensor.ndim)
+    shaped = (shard.tensor for shard in state.optimized if shard.tensor.ndim)
     entries = (entry for tensor in shaped for entry in state.optimizer.state.get(tensor, {}).items())
     return {"step"} | {key for key, value in entries if isinstance(value, Tensor) and not value.ndim}
 
 
-def split_state(state: TrainingState, scalars: set[str]) -> tuple[list[Held], dict[str, Any]]:
+def split_state(state: TrainingState, scalars: set[str]) -> tuple[list[LocalShard], dict[str, Any]]:
     """The tensors that this rank stores, and for each weight the rest of its state."""
-    tensors: list[Held] = []
+    tensors: list[LocalShard] = []
     notes: dict[str, Any] = {}
-    for held in state.optimized:
-        name, entries = plain_name(held.name), state.optimizer.state.get(held.tensor)
-        is_idle_holder = not held.tensor.numel() and 0 not in held.piece.whole_shape
-        if not entries or not held.primary or is_idle_holder:
+    for shard in state.optimized:
+        name, entries = plain_name(shard.name), state.optimizer.state.get(shard.tensor)
+        is_idle_holder = not shard.tensor.numel() and 0 not in shard.spec.full_shape
+        if not entries or not shard.primary or is_idle_holder:
             continue
         note = notes[name] = {"per_element": [], "whole": [], "other": {}}
         for key, value in entries.items():
-            if isinstance(value, Tensor) and value.shape == held.tensor.shape and key not in scalars:
+            if isinstance(value, Tensor) and value.shape == shard.tensor.shape and key not in scalars:
                 note["per_element"].append(key)
-                tensors.append(Held(_key(name, key), held.piece, value, True))
+                tensors.append(LocalShard(_key(name, key), shard.spec, value, True))
             elif isinstance(value, Tensor) and value.ndim:
                 note["whole"].append(key)
-                tensors.append(Held(_key(name, key), Piece(tuple(value.shape)), value, True))
+                tensors.append(LocalShard(_key(name, key), ShardSpec(tuple(value.shape)), value, True))
             else:
                 note["other"][key] = value.cpu() if isinstance(value, Tensor) else value
         encode(note, f"the optimizer's state of {name}")  # Refused here, before it is sent anywhere.
@@ -74,12 +74,12 @@ def mismatch(state: TrainingState, saved: dict[str, Any]) -> str | None:
     return None
 
 
-def outline_state(state: TrainingState, saved: dict[str, Any], stored: dict[str, Entry]) -> list[Held]:
+def outline_state(state: TrainingState, saved: dict[str, Any], stored: dict[str, Entry]) -> list[LocalShard]:
     """What `restore` will return, as placeholders that take no memory."""
-    return [part for held in state.optimized for part in _outlines(held, saved, stored).values()]
+    return [part for shard in state.optimized for part in _outlines(shard, saved, stored).values()]
 
 
-def restore(state: TrainingState, saved: dict[str, Any], stored: dict[str, Entry]) -> list[Held]:
+def restore(state: TrainingState, saved: dict[str, Any], stored: dict[str, Entry]) -> list[LocalShard]:
     """Restores settings and small values. Returns the state's tensors, which are still to be filled."""
     optimizer = state.optimizer
     optimizer.state.clear()
@@ -90,33 +90,33 @@ def restore(state: TrainingState, saved: dict[str, Any], stored: dict[str, Entry
             else:
                 group[key] = value
     unfilled = []
-    for held in state.optimized:
-        note = saved["state"].get(plain_name(held.name))
+    for shard in state.optimized:
+        note = saved["state"].get(plain_name(shard.name))
         if note is None:
             continue
-        group, entries = optimizer.param_groups[state.group_of[held.name]], optimizer.state[held.tensor]
+        group, entries = optimizer.param_groups[state.group_of[shard.name]], optimizer.state[shard.tensor]
         for key, value in note["other"].items():
-            device = state_device(group, key, held.tensor)
+            device = state_device(group, key, shard.tensor)
             entries[key] = value.to(device, copy=True) if isinstance(value, Tensor) else value
-        for key, outline in _outlines(held, saved, stored).items():
-            is_like_weight = outline.piece is held.piece  # A fused update needs the weight's strides.
-            like = held.tensor if is_like_weight else outline.tensor
+        for key, outline in _outlines(shard, saved, stored).items():
+            is_like_weight = outline.spec is shard.spec  # A fused update needs the weight's strides.
+            like = shard.tensor if is_like_weight else outline.tensor
             entries[key] = torch.empty_like(like, dtype=outline.tensor.dtype, requires_grad=False)
-            unfilled.append(Held(outline.name, outline.piece, entries[key], held.primary))
+            unfilled.append(LocalShard(outline.name, outline.spec, entries[key], shard.primary))
     return unfilled
 
 
-def _outlines(held: Held, saved: dict[str, Any], stored: dict[str, Entry]) -> dict[str, Held]:
-    name = plain_name(held.name)
+def _outlines(shard: LocalShard, saved: dict[str, Any], stored: dict[str, Entry]) -> dict[str, LocalShard]:
+    name = plain_name(shard.name)
     note = saved["state"].get(name, {"per_element": [], "whole": []})
     outlines = {}
     for key in (*note["per_element"], *note["whole"]):
         entry = stored[_key(name, key)]
-        piece = held.piece if key in note["per_element"] else Piece(tuple(entry.shape))
+        spec = shard.spec if key in note["per_element"] else ShardSpec(tuple(entry.shape))
         # State follows its weight into another precision, as in torch's load_state_dict.
-        dtype = held.tensor.dtype if entry.dtype == stored[f"model.{name}"].dtype else DTYPES[entry.dtype]
-        tensor = placeholder(piece.shape, dtype, held.tensor.device)
-        outlines[key] = Held(_key(name, key), piece, tensor, held.primary)
+        dtype = shard.tensor.dtype if entry.dtype == stored[f"model.{name}"].dtype else DTYPES[entry.dtype]
+        tensor = placeholder(spec.shape, dtype, shard.tensor.device)
+        outlines[key] = LocalShard(_key(name, key), spec, tensor, shard.primary)
     return outlines
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.checkpoint import adapters
 from shardwise.checkpoint.names import first_names, plain_name, stored_tensors
-from shardwise.checkpoint.transformers_names import is_transformers_model
 from shardwise.checkpoint.weight_files import DIFFUSERS_FILE, MODEL_FILE
+from shardwise.integrations import peft
+from shardwise.integrations.transformers.weight_names import is_transformers_model
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def packaging_of(model: nn.Module) -> Packaging:
     tensors = stored_tensors(model)
     names = {plain_name(name): plain_name(first) for name, first in first_names(tensors).items()}
     is_diffusers = any(base.__name__ == "ModelMixin" for base in type(model).__mro__)
-    adapter = adapters.adapter_names(model, list(names)) if adapters.is_peft_model(model) else {}
+    adapter = peft.adapter_names(model, list(names)) if peft.is_peft_model(model) else {}
     with TemporaryDirectory() as folder:
         if adapter:
             _save_adapter_config(model, folder)

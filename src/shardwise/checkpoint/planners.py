@@ -19,26 +19,26 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from shardwise.checkpoint.names import plain_name
 from shardwise.checkpoint.raw import BLOCK_BYTES
-from shardwise.model.held import Held, views
-from shardwise.spec.piece import Box
+from shardwise.model.local_shard import LocalShard, shard_views
+from shardwise.spec.shard import Box
 
 
-def keyed(section: str, helds: list[Held]) -> list[Held]:
+def keyed(section: str, shards: list[LocalShard]) -> list[LocalShard]:
     """The same pieces, named as a checkpoint names them."""
-    return [replace(held, name=f"{section}.{plain_name(held.name)}") for held in helds]
+    return [replace(shard, name=f"{section}.{plain_name(shard.name)}") for shard in shards]
 
 
-class PieceSavePlanner(DefaultSavePlanner):
+class ShardSavePlanner(DefaultSavePlanner):
     """torch's global plan then drops duplicates, and checks that the ranks' boxes tile each tensor."""
 
-    def __init__(self, helds: list[Held]) -> None:
+    def __init__(self, shards: list[LocalShard]) -> None:
         super().__init__(flatten_state_dict=False)
         self._views: dict[MetadataIndex, Tensor] = {}
         self._items = []
-        for held in (held for held in helds if held.primary):
-            shape = torch.Size(held.piece.whole_shape)
-            for box, view in _chunks(held):
-                index = MetadataIndex(held.name, box.offsets)
+        for shard in (shard for shard in shards if shard.primary):
+            shape = torch.Size(shard.spec.full_shape)
+            for box, view in _chunks(shard):
+                index = MetadataIndex(shard.name, box.offsets)
                 data = TensorWriteData(_described(box), TensorProperties(view.dtype), shape)
                 self._items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
                 self._views[index] = view
@@ -50,15 +50,15 @@ class PieceSavePlanner(DefaultSavePlanner):
         return self._views[index]
 
 
-class PieceLoadPlanner(DefaultLoadPlanner):
+class ShardLoadPlanner(DefaultLoadPlanner):
     """torch works out which stored boxes overlap which of this rank's."""
 
-    def __init__(self, helds: list[Held], metadata: Metadata) -> None:
+    def __init__(self, shards: list[LocalShard], metadata: Metadata) -> None:
         super().__init__(flatten_state_dict=False)
         self._stored = metadata.state_dict_metadata
         self._boxes: dict[str, list[tuple[Box, Tensor]]] = {}
-        for held in helds:
-            self._boxes.setdefault(held.name, []).extend(views(held.piece, held.tensor))
+        for shard in shards:
+            self._boxes.setdefault(shard.name, []).extend(shard_views(shard.spec, shard.tensor))
 
     def create_local_plan(self) -> LoadPlan:
         items = []
@@ -73,12 +73,12 @@ class PieceLoadPlanner(DefaultLoadPlanner):
         return self._boxes[index.fqn][index.index][1]
 
 
-def _chunks(held: Held) -> Iterator[tuple[Box, Tensor]]:
+def _chunks(shard: LocalShard) -> Iterator[tuple[Box, Tensor]]:
     """The piece's boxes, cut small so that a reader who wants a part of one reads little else."""
-    shape = held.piece.whole_shape
+    shape = shard.spec.full_shape
     if prod(shape) == 0:
-        yield Box((0,) * len(shape), shape), held.tensor.new_empty(shape)
-    for box, view in views(held.piece, held.tensor):
+        yield Box((0,) * len(shape), shape), shard.tensor.new_empty(shape)
+    for box, view in shard_views(shard.spec, shard.tensor):
         if view.nbytes <= BLOCK_BYTES:
             yield box, view
             continue

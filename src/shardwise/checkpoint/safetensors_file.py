@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardwise.checkpoint.raw import BLOCK_BYTES, DTYPE_NAMES, DTYPES, bytes_of
 from shardwise.errors import CheckpointError
-from shardwise.spec.piece import Box
+from shardwise.spec.shard import Box
 
 _LENGTH_BYTES = 8
 _ALIGNMENT_BYTES = 8

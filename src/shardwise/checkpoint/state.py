@@ -1,12 +1,15 @@
-"""What one rank hands over to be saved, or to be filled by a load."""
+"""What one rank saves or loads: its shards, its RNG state and the scheduler."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.model.held import Held
+from shardwise.data.rng_state import RNGState
+from shardwise.model.local_shard import LocalShard
 from shardwise.spec.plan import Plan
 
 
@@ -14,14 +17,14 @@ from shardwise.spec.plan import Plan
 class TrainingState:
     model: nn.Module
     """Only its names, ties and configuration are read."""
-    weights: list[Held]
+    parameters: list[LocalShard]
     """Frozen ones too. A tied weight appears once, under its first name."""
-    buffers: list[Held]
+    buffers: list[LocalShard]
     """The persistent ones."""
-    average: list[Held] | None
+    average: list[LocalShard] | None
     """None without `ema`. An idle rank of a trainer with `ema` has an empty list."""
     optimizer: Optimizer
-    optimized: list[Held]
+    optimized: list[LocalShard]
     """Each `tensor` is the very object in the optimizer's groups."""
     group_of: dict[str, int]
     """The optimizer group of each weight in the whole model, the same on every rank."""
@@ -29,3 +32,34 @@ class TrainingState:
     plan: Plan
     progress: dict[str, Any]
     """Plain data: steps, seed, loss scale, loader positions. Rank 0's is saved; a load replaces it."""
+
+
+def capture_generators(device: torch.device) -> dict[str, Any]:
+    state = RNGState(device)
+    version, words, spare_draw = state.python
+    python = (version, np.array(words, dtype="<u4"), spare_draw)  # Half the size as an array.
+    return {"torch": state.torch, "python": python, "numpy": state.numpy}
+
+
+def restore_generators(saved: dict[str, Any], device: torch.device) -> None:
+    """A GPU's generator is restored only from a checkpoint that has one."""
+    state = RNGState(device)
+    version, words, spare_draw = saved["python"]
+    state.python, state.numpy = (version, tuple(words.tolist()), spare_draw), saved["numpy"]
+    state.torch = saved["torch"][: len(state.torch)] + state.torch[len(saved["torch"]) :]
+    state.restore()
+
+
+def describe_scheduler(scheduler: Any) -> dict[str, Any] | None:
+    if scheduler is None:
+        return None
+    return {"class": type(scheduler).__name__, "state": _without_functions(scheduler.state_dict())}
+
+
+def _without_functions(state: Any) -> Any:
+    """A hand-written scheduler may keep its curve as an attribute. The script builds that again."""
+    if type(state) is list:
+        return [_without_functions(item) for item in state]
+    if type(state) is dict:
+        return {key: _without_functions(value) for key, value in state.items() if not callable(value)}
+    return state

@@ -23,7 +23,7 @@ from shardwise.checkpoint import staging
 from shardwise.checkpoint.manifest import Chunk, Entry, Manifest, damaged, rank_file, read_manifest
 from shardwise.checkpoint.raw import DTYPE_NAMES, DTYPES, bytes_of
 from shardwise.errors import CheckpointError
-from shardwise.spec.piece import Box
+from shardwise.spec.shard import Box
 
 
 def write_chunks(data_folder: Path, rank: int, plan: SavePlan, planner: SavePlanner) -> dict[str, Entry]:

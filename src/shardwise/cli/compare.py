@@ -7,7 +7,7 @@ import typer
 
 from shardwise.cli.options import Devices, Script, ScriptArgs
 from shardwise.cli.tasks import check_outputs
-from shardwise.launch.causes import show_note
+from shardwise.launch.failures import show_note
 
 
 def command(

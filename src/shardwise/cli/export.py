@@ -16,7 +16,7 @@ def command(
     ema: Annotated[bool, typer.Option("--ema", help="Write the moving average of the weights.")] = False,
 ) -> None:
     """Turn a checkpoint into safetensors that the plain model loads."""
-    from shardwise.checkpoint.conversion import export_checkpoint
+    from shardwise.checkpoint.export import export_checkpoint
 
     count = export_checkpoint(checkpoint, out, ema=ema)
     typer.echo(f"Wrote {count} tensors to {out}")

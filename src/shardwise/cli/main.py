@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shardwise.errors import ShardwiseError
-from shardwise.launch.causes import show_error, status_of
+from shardwise.launch.failures import show_error, status_of
 
 _SCRIPT_COMMANDS = ("run", "plan", "verify", "compare")
 _OTHER_COMMANDS = ("probe", "export")

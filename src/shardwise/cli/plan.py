@@ -13,15 +13,14 @@ import typer
 from shardwise.cli.options import Devices, Layout, ScriptArgs
 from shardwise.cli.tasks import PrecisionOption, check_outputs, read_precision, result_of
 from shardwise.errors import InputError
-from shardwise.launch.causes import show_note
+from shardwise.launch.failures import show_note
 from shardwise.launch.script import check_script
 from shardwise.spec.cluster import Cluster
 from shardwise.spec.files import write_atomically
-from shardwise.spec.plan import Plan
+from shardwise.spec.plan import Plan, Scaling
 from shardwise.spec.precision import Precision
 from shardwise.spec.profile import Profile
-from shardwise.spec.scaling import Scaling
-from shardwise.spec.sizes import parse_bytes
+from shardwise.spec.quantities import parse_bytes
 
 _HUB = "hf:"
 
@@ -58,9 +57,9 @@ def command(
     ] = None,
 ) -> None:
     """Rank the layouts by time and memory, and say why."""
+    from shardwise.hardware.catalogue import Catalogue
+    from shardwise.hardware.read import read_cluster
     from shardwise.planning import planner, scaling
-    from shardwise.planning.catalogue import Catalogue
-    from shardwise.planning.clusters import read_cluster
 
     is_hub = target.startswith(_HUB)
     _check_usage(target, args or [], cluster, devices, batch_size, seq_len)
@@ -79,7 +78,7 @@ def command(
         )
         machine = machine or read_cluster(_probe(devices), network)
     else:
-        from shardwise.tools.subject import script_subject
+        from shardwise.tools.script_job import script_subject
 
         overrides = {"layout": wanted, "precision": checked_precision, "memory_limit": limit}
         task = partial(script_subject, measure=machine is None, **overrides)
@@ -102,7 +101,7 @@ def command(
 
 
 def _hub_profile(name: str, batch_size: int, seq_len: int | None, precision: Precision) -> Profile:
-    from shardwise.profiling.hub import hub_job
+    from shardwise.integrations.hub import hub_job
     from shardwise.profiling.offline import profile
 
     with redirect_stdout(sys.stderr):

@@ -7,7 +7,7 @@ import typer
 
 from shardwise.cli.options import Devices, HostRank, Hosts, Rendezvous
 from shardwise.cli.tasks import check_outputs, result_of
-from shardwise.launch.causes import show_note
+from shardwise.launch.failures import show_note
 
 
 def command(
@@ -26,7 +26,7 @@ def command(
     if not host_rank:
         check_outputs(output)
 
-    from shardwise.planning.cluster_file import write_cluster
+    from shardwise.hardware.cluster_file import write_cluster
     from shardwise.report.cluster import print_cluster
     from shardwise.tools.probe import probe
 

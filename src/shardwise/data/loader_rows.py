@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from shardwise.data.random_state import RandomState, random_state_kept, seed_host, torch_generators
+from shardwise.data.rng_state import RNGState, rng_state_kept, seed_host, torch_generators
 from shardwise.data.tree import leaves
 from shardwise.errors import ShardwiseWarning
 
@@ -57,7 +57,7 @@ class IndexedRows:
 
     def _order(self, epoch: int) -> torch.Tensor:
         device = torch.get_default_device()
-        with random_state_kept(device):
+        with rng_state_kept(device):
             _seed(device, self._recipe.seed, epoch, "order")
             with torch.device("cpu"):  # The order must not depend on the script's default device.
                 if self._sampler is not None:
@@ -109,7 +109,7 @@ class _Fetcher(Dataset[Read]):
     def __getitem__(self, request: _Request) -> Read:
         epoch, indices, span = request
         rows, device = [], torch.get_default_device()
-        with random_state_kept(device):
+        with rng_state_kept(device):
             for index in indices[span]:
                 _seed(device, self._recipe.seed, epoch, index)
                 rows.append(self._recipe.dataset[index])
@@ -128,20 +128,20 @@ class _Batcher(IterableDataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         recipe, info = self._recipe, get_worker_info()
         worker, device = info.id if info else 0, torch.get_default_device()
-        with random_state_kept(device):
+        with rng_state_kept(device):
             _seed(device, recipe.seed, self._epoch, "stream")
             stream = iter(recipe.dataset)
             opening = list(islice(stream, 1))
             if worker:
                 _seed(device, recipe.seed, self._epoch, "stream", worker)
-            stream_state = RandomState(device)
+            stream_state = RNGState(device)
         yield _checksum(opening) if opening else None
         stream = chain(opening, stream)
         for number in count():
-            with random_state_kept(device):
+            with rng_state_kept(device):
                 stream_state.restore()
                 rows = list(islice(stream, recipe.batch_size))
-                stream_state = RandomState(device)
+                stream_state = RNGState(device)
                 if not rows or (recipe.drop_last and len(rows) < recipe.batch_size):
                     return
                 checksum = _checksum(rows[0])  # Before collating, which may change rows in place.

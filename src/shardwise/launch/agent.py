@@ -21,10 +21,9 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 
-from shardwise.launch.causes import FAILED, Cause, first_cause, interruption, show_error, show_note
-from shardwise.launch.hosts import Hosts
-from shardwise.launch.meeting import Meeting
+from shardwise.launch.failures import FAILED, Cause, first_cause, interruption, show_error, show_note
 from shardwise.launch.processes import POLL_SECONDS, SEED_VARIABLE, Processes
+from shardwise.launch.rendezvous import Hosts, Rendezvous
 
 SETTLE_SECONDS = 3.0
 """After a failure, the other ranks get this long to end by themselves, and then SIGTERM."""
@@ -59,7 +58,7 @@ class Agent(SimpleElasticAgent):
         log_dir: Path | None,
         signals: Sequence[int],
     ) -> None:
-        self.meeting = Meeting(hosts, seed, self._check_for_end)
+        self.rendezvous = Rendezvous(hosts, seed, self._check_for_end)
         self.processes: Processes | None = None
         self._command, self._variables, self._max_restarts = command, variables, max_restarts
         self._hosts, self._folder, self._log_dir, self._signals = hosts, folder, log_dir, signals
@@ -67,7 +66,7 @@ class Agent(SimpleElasticAgent):
             WorkerSpec(
                 role="default",
                 local_world_size=devices,
-                rdzv_handler=self.meeting,
+                rdzv_handler=self.rendezvous,
                 entrypoint=command[0],
                 max_restarts=max_restarts,
                 monitor_interval=POLL_SECONDS,
@@ -75,7 +74,7 @@ class Agent(SimpleElasticAgent):
         )
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        folder = self._folder / f"attempt{self.meeting.attempt}"
+        folder = self._folder / f"attempt{self.rendezvous.attempt}"
         folder.mkdir()
         self._hosts.post(cause=None)  # Only now has every host read the last attempt's.
         processes = self.processes = Processes(folder, self._log_dir)
@@ -99,14 +98,14 @@ class Agent(SimpleElasticAgent):
             "ROLE_WORLD_SIZE": worker.role_world_size,
             "MASTER_ADDR": group.master_addr,
             "MASTER_PORT": group.master_port,
-            "TORCHELASTIC_RESTART_COUNT": self.meeting.attempt,
+            "TORCHELASTIC_RESTART_COUNT": self.rendezvous.attempt,
             "TORCHELASTIC_MAX_RESTARTS": self._max_restarts,
-            "TORCHELASTIC_RUN_ID": self.meeting.get_run_id(),
+            "TORCHELASTIC_RUN_ID": self.rendezvous.get_run_id(),
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             # Ranks that build a vocabulary from a set must all get the same order.
-            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or self.meeting.seed % 2**32,
-            SEED_VARIABLE: self.meeting.seed,
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or self.rendezvous.seed % 2**32,
+            SEED_VARIABLE: self.rendezvous.seed,
         }
         return {name: str(value) for name, value in values.items()} | dict(self._variables)
 
@@ -114,11 +113,11 @@ class Agent(SimpleElasticAgent):
         assert self.processes is not None
         self._check_for_end()
         ended = self.processes.have_ended()
-        states = [state for state in self._hosts.states.values() if state.attempt == self.meeting.attempt]
+        states = [state for state in self._hosts.states.values() if state.attempt == self.rendezvous.attempt]
         if self.processes.cause() or any(state.troubled for state in states):
             return self._fail(self.processes)
         self._hosts.post(finished=ended)
-        if ended and sum(state.finished for state in states) == self._hosts.venue.hosts:
+        if ended and sum(state.finished for state in states) == self._hosts.config.hosts:
             results = dict.fromkeys(worker.global_rank for worker in worker_group.workers)
             return RunResult(WorkerState.SUCCEEDED, results)
         return RunResult(WorkerState.HEALTHY)
@@ -130,15 +129,15 @@ class Agent(SimpleElasticAgent):
         self._hosts.post(cause=processes.cause(), finished=True)
         self._stop(signal.SIGTERM, TERMINATE_SECONDS)
         cause = self._agreed_cause()
-        if not cause.restartable or self.meeting.attempt == self._max_restarts:
+        if not cause.restartable or self.rendezvous.attempt == self._max_restarts:
             raise JobEnded(cause)
         show_error(cause.message or f"The script exited with status {cause.status}.")
-        show_note(f"restart {self.meeting.attempt + 1} of {self._max_restarts}")
+        show_note(f"restart {self.rendezvous.attempt + 1} of {self._max_restarts}")
         return RunResult(WorkerState.FAILED)
 
     def _agreed_cause(self) -> Cause:
         """The first cause on any host. Every host comes to the same, and so to the same decision."""
-        attempt = self.meeting.attempt
+        attempt = self.rendezvous.attempt
         patience = LAST_WORD_SECONDS if attempt == self._max_restarts else VANISH_SECONDS
         while True:
             self._check_signals()
@@ -171,8 +170,8 @@ class Agent(SimpleElasticAgent):
     def _check_signals(self) -> None:
         if not self._signals:
             return
-        number, venue = self._signals[0], self._hosts.venue
-        cause = interruption(number, "The job" if venue.hosts == 1 else f"Host {venue.host_rank}")
+        number, config = self._signals[0], self._hosts.config
+        cause = interruption(number, "The job" if config.hosts == 1 else f"Host {config.host_rank}")
         self._hosts.post(troubled=True, finished=True, cause=replace(cause, status=FAILED))
         self._stop(number, PREEMPT_SECONDS if number == signal.SIGTERM else INTERRUPT_SECONDS)
         raise JobEnded(cause)

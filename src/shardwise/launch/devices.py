@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from shardwise.errors import InputError
-from shardwise.launch.causes import show_note
+from shardwise.launch.failures import show_note
 
 MAX_SHARING_DEVICES = 8
 """So many CPU devices may share fewer cores, to try a layout out on a small machine."""

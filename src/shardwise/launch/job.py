@@ -1,18 +1,37 @@
 """Running one Python module on every device of this host, until the whole job has ended."""
 
+import signal
 import sys
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from shardwise.comm.errors import PackedError
+from shardwise.distributed.errors import PackedError
 from shardwise.launch.agent import Agent, JobEnded
-from shardwise.launch.causes import Cause, interruption
 from shardwise.launch.devices import count_devices, threads_per_device
-from shardwise.launch.hosts import Hosts
-from shardwise.launch.signals import signals_noted
-from shardwise.launch.venue import Venue
+from shardwise.launch.failures import Cause, interruption
+from shardwise.launch.rendezvous import Hosts
+from shardwise.launch.rendezvous_config import RendezvousConfig
+
+
+@contextmanager
+def signals_noted() -> Iterator[list[int]]:
+    """Yields the list of stopping signals received so far, and then restores the caller's handlers."""
+    received: list[int] = []
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Ignored under nohup.
+        numbers.append(signal.SIGHUP)
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    before = {each: signal.signal(each, lambda number, _: received.append(number)) for each in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 @dataclass(frozen=True)
@@ -31,7 +50,7 @@ def run_job(
     *,
     devices: int | None,
     seed: int,
-    venue: Venue,
+    config: RendezvousConfig,
     max_restarts: int = 0,
     log_dir: Path | None = None,
 ) -> Failure | None:
@@ -41,7 +60,7 @@ def run_job(
     command = [sys.executable, "-u", "-P", "-m", module, *args]
     variables = {"OMP_NUM_THREADS": threads_per_device(devices), **variables}
     with signals_noted() as signals, TemporaryDirectory(prefix="shardwise-") as folder:
-        hosts = Hosts.join(venue, max_restarts, give_up=lambda: bool(signals))
+        hosts = Hosts.join(config, max_restarts, give_up=lambda: bool(signals))
         if hosts is None:
             return Failure(interruption(signals[0], "The job"), signal=signals[0])
         agent = Agent(
@@ -63,5 +82,5 @@ def run_job(
             error = next((each.error for each in reports if each.cause.time == ended.cause.time), None)
             return Failure(ended.cause, error, signals[0] if signals else None)
         finally:
-            agent.meeting.shutdown()
+            agent.rendezvous.shutdown()
     return None

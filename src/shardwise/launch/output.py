@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TextIO
 
-from shardwise.launch.causes import show_note
+from shardwise.launch.failures import show_note
 
 Sink = Callable[[bytes], object]
 

@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from shardwise.launch.causes import Cause, death, first_cause
+from shardwise.launch.failures import Cause, Report, death, first_cause, read_report
 from shardwise.launch.output import Output
-from shardwise.launch.reports import Report, read_report
 
 FOLDER_VARIABLE = "SHARDWISE_JOB_FOLDER"
 LIFELINE_VARIABLE = "SHARDWISE_JOB_LIFELINE"

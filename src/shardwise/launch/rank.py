@@ -14,27 +14,27 @@ from typing import NoReturn
 import numpy
 import torch
 
-from shardwise.comm import watch
-from shardwise.comm.join import choose_interfaces, claim_device
-from shardwise.comm.seat import read_seat
+from shardwise.distributed import watchdog
+from shardwise.distributed.env import read_rank_env
+from shardwise.distributed.init import choose_interfaces, claim_device
+from shardwise.launch.failures import report_of, write_report
 from shardwise.launch.processes import FOLDER_VARIABLE, LIFELINE_VARIABLE, SEED_VARIABLE
-from shardwise.launch.reports import report_of, write_report
 
 
 def run_rank(work: Callable[[], None]) -> NoReturn:
     """Sets this rank's device and seed, and runs `work`. A failure goes to the launcher, which shows one."""
-    folder, seat, pid = Path(os.environ.pop(FOLDER_VARIABLE)), read_seat(), os.getpid()
+    folder, env, pid = Path(os.environ.pop(FOLDER_VARIABLE)), read_rank_env(), os.getpid()
     lifeline = int(os.environ.pop(LIFELINE_VARIABLE))
     threading.Thread(target=_end_with_launcher, args=(lifeline, folder), daemon=True).start()
     faulthandler.enable(all_threads=False)  # A crash in native code still shows where Python was.
 
     def report(error: BaseException) -> None:
-        write_report(folder, seat.rank, report_of(error, seat.rank))
+        write_report(folder, env.rank, report_of(error, env.rank))
 
-    watch.stall_listeners.append(report)
+    watchdog.stall_listeners.append(report)
     try:
-        claim_device(seat)
-        choose_interfaces(seat)
+        claim_device(env)
+        choose_interfaces(env)
         _seed(int(os.environ.pop(SEED_VARIABLE)))
         work()
     except BaseException as error:

@@ -9,8 +9,8 @@ from tempfile import TemporaryFile
 from types import ModuleType
 
 from shardwise.errors import InputError
-from shardwise.launch.causes import show_error
-from shardwise.launch.venue import Venue, read_venue
+from shardwise.launch.failures import show_error
+from shardwise.launch.rendezvous_config import RendezvousConfig, read_rendezvous_config
 from shardwise.spec.layout import parse_layout
 
 TAKEOVER_VARIABLE = "SHARDWISE_TAKEOVER"
@@ -36,7 +36,7 @@ def run_script(
     """
     if script is not None:
         check_script(script)
-    venue = Venue() if hosts is None else read_venue(hosts, host_rank, rendezvous)
+    config = RendezvousConfig() if hosts is None else read_rendezvous_config(hosts, host_rank, rendezvous)
     variables = {"SHARDWISE_SHOW_PLAN": "1"} if takeover is None else {TAKEOVER_VARIABLE: takeover}
     if layout is not None:
         variables["SHARDWISE_LAYOUT"] = _checked_layout(layout)
@@ -50,7 +50,7 @@ def run_script(
         variables,
         devices=devices,
         seed=secrets.randbits(32),
-        venue=venue,
+        config=config,
         max_restarts=max_restarts,
         log_dir=logs,
     )
@@ -76,7 +76,7 @@ def check_script(script: str | Path) -> None:
 
 def execute_script(script: str, args: Sequence[str]) -> None:
     """Runs it in this process, as `__main__`. To end without having built a Trainer is an error."""
-    from shardwise.comm.world import trainers_built
+    from shardwise.distributed.world import trainers_built
 
     path = Path(script).absolute()
     main = ModuleType("__main__")

@@ -1,25 +1,91 @@
-"""Running a function on every device, from a plain script or a notebook."""
+"""`spawn`: running a function on every device, from a plain script or a notebook.
+
+Classes that the ranks cannot import (a script's, a notebook's) travel out by value and back by number.
+By value both ways, cloudpickle would overwrite the caller's methods with copies that see stale globals.
+"""
 
 import os
+import pickle
 import signal
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
+import cloudpickle
 import torch
 import torch.distributed as dist
 
-from shardwise.comm.seat import read_seat
-from shardwise.comm.world import FOREVER_SECONDS, world
+from shardwise.distributed.env import read_rank_env
+from shardwise.distributed.errors import OwnDeviceUnpickler
+from shardwise.distributed.world import FOREVER_SECONDS, world
 from shardwise.errors import InputError, RankError, ShardwiseWarning
 from shardwise.launch.job import run_job
-from shardwise.launch.parcel import read_result, write_call
-from shardwise.launch.venue import Venue
+from shardwise.launch.rendezvous_config import RendezvousConfig
 
 T = TypeVar("T")
+
+
+def write_call(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...]) -> list[type]:
+    """Returns the classes that went by value."""
+    classes: dict[int, type] = {}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            reduced = super().reducer_override(value)
+            if isinstance(value, type) and reduced is not NotImplemented:
+                classes[id(value)] = value
+            return reduced
+
+    with (folder / "call").open("wb") as file:
+        pickler = Pickler(file)
+        try:
+            pickler.dump((fn, args))
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"spawn cannot copy the function, its arguments or its globals to the ranks: {error}. "
+                "Make that object inside the function."
+            ) from error
+        sent = list(classes.values())
+        pickler.dump(sent)
+    return sent
+
+
+def read_call(folder: Path) -> tuple[Callable[..., Any], tuple[Any, ...], list[type]]:
+    with (folder / "call").open("rb") as file:
+        unpickler = OwnDeviceUnpickler(file)
+        fn, args = unpickler.load()
+        return fn, args, unpickler.load()
+
+
+def write_result(folder: Path, result: object, classes: Sequence[type]) -> None:
+    numbers = {id(each): number for number, each in enumerate(classes)}
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, value: object) -> int | None:
+            return numbers.get(id(value))
+
+    with (folder / "result").open("wb") as file:
+        try:
+            Pickler(file).dump(result)
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"spawn cannot copy rank 0's result back: {error}. "
+                "Return plain data, such as trainer.state_dict(), or the model after trainer.close()."
+            ) from error
+
+
+def read_result(folder: Path, classes: Sequence[type]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, number: int) -> type:
+            return classes[number]
+
+    if not (folder / "result").exists():
+        raise RankError("Rank 0 exited before the function given to spawn returned. Return, and do not exit.")
+    with (folder / "result").open("rb") as file:
+        return Unpickler(file).load()
 
 
 def spawn(fn: Callable[..., T], *args: Any, devices: int | None = None) -> T:
@@ -31,19 +97,19 @@ def spawn(fn: Callable[..., T], *args: Any, devices: int | None = None) -> T:
     """
     if not callable(fn):
         raise InputError(f"spawn needs a function, but got {type(fn).__name__}. Write spawn(train, arg).")
-    seat = read_seat()
-    if seat.local_rank is not None or seat.size > 1 or dist.is_initialized():
+    env = read_rank_env()
+    if env.local_rank is not None or env.size > 1 or dist.is_initialized():
         return _run_in_place(fn, args, devices)
     with TemporaryDirectory(prefix="shardwise-") as name:
         folder = Path(name)
         classes = write_call(folder, fn, args)
         failure = run_job(
-            "shardwise.launch.spawned",
+            "shardwise.launch.spawn_worker",
             [name, *sys.argv],
             {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)},
             devices=devices,
             seed=torch.initial_seed(),
-            venue=Venue(),
+            config=RendezvousConfig(),
         )
         if failure is None:
             result: T = read_result(folder, classes)
@@ -64,4 +130,4 @@ def _run_in_place(fn: Callable[..., T], args: tuple[Any, ...], devices: int | No
         message = f"spawn was asked for {devices} devices, but ran on the {ranks.size} of the job around it."
         warnings.warn(message, ShardwiseWarning, stacklevel=3)
     with ranks.deadline(FOREVER_SECONDS):
-        return ranks.from_main("the end of spawn", lambda: result)
+        return ranks.run_on_rank0("the end of spawn", lambda: result)

@@ -1,1 +1,1 @@
-"""What we learn about a user's model, loss and optimizer."""
+"""The user's model, loss and optimizer, and the means to run them."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.torch_private import checkpoints_diverted
+from shardwise._torch_compat import checkpoints_diverted
 
 
 @dataclass

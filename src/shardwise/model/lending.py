@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from shardwise._torch_compat import DispatchMode, functions_intercepted, is_operator, unobserved
 from shardwise.data.tree import map_tensors, tensors_in
-from shardwise.torch_private import DispatchMode, functions_intercepted, is_operator, unobserved
 
 Fetch = Callable[[Tensor], Tensor]
 
@@ -54,16 +54,16 @@ class _Loans:
 
     def add(self, tensors: Iterable[Tensor]) -> None:
         """Lends the weights among `tensors` until the innermost call ends."""
-        for weight in filter(self._lacks, tensors):
+        for parameter in filter(self._lacks, tensors):
             with unobserved(), torch.inference_mode(False), torch.no_grad():
-                values = self._fetch(weight)
-                self._placeholders[weight], weight.data = weight.data, values
-            self._calls[-1].append(weight)
+                values = self._fetch(parameter)
+                self._placeholders[parameter], parameter.data = parameter.data, values
+            self._calls[-1].append(parameter)
 
     def end(self) -> None:
-        for weight in self._calls.pop():
+        for parameter in self._calls.pop():
             with unobserved():
-                weight.data = self._placeholders.pop(weight)
+                parameter.data = self._placeholders.pop(parameter)
 
     def end_all(self) -> None:
         while self._calls:
@@ -71,16 +71,16 @@ class _Loans:
 
     def around(self, run: Callable[[], Any], arguments: Any) -> Any:
         """Lends the weights among `arguments` for a call, and again for its backward."""
-        weights = [tensor for tensor in tensors_in(arguments) if tensor in self._absent]
-        if not weights:
+        parameters = [tensor for tensor in tensors_in(arguments) if tensor in self._absent]
+        if not parameters:
             return run()
         try:
-            self.begin(weights)
+            self.begin(parameters)
             result = run()
         finally:
             self.end()
         for node in {tensor.grad_fn for tensor in tensors_in(result) if tensor.grad_fn is not None}:
-            node.register_prehook(lambda _: self.begin(weights))
+            node.register_prehook(lambda _: self.begin(parameters))
             node.register_hook(lambda *_: self.end())
         return result
 

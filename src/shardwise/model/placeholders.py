@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.torch_private import is_fake
+from shardwise._torch_compat import is_fake
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -27,18 +27,20 @@ def lacks_values(tensor: Tensor) -> bool:
     return is_one_element and bool(tensor[(0,) * tensor.ndim].isnan())
 
 
-def replace_weights(model: nn.Module, replacements: Mapping[Any, Tensor]) -> None:
+def replace_parameters(model: nn.Module, replacements: Mapping[Any, Tensor]) -> None:
     """Puts other parameter objects in the model. Ties hold."""
     for module in model.modules():
-        for name, weight in list(module._parameters.items()):
-            if weight is not None and weight in replacements:
-                setattr(module, name, replacements[weight])
+        for name, parameter in list(module._parameters.items()):
+            if parameter is not None and parameter in replacements:
+                setattr(module, name, replacements[parameter])
 
 
 def stand_ins_for_empty(model: nn.Module, device: torch.device) -> dict[Tensor, nn.Parameter]:
     """A placeholder for each parameter on the meta device, whose data cannot be swapped in place."""
     return {
-        weight: nn.Parameter(placeholder(weight.shape, weight.dtype, device), weight.requires_grad)
-        for weight in model.parameters()
-        if weight.is_meta
+        parameter: nn.Parameter(
+            placeholder(parameter.shape, parameter.dtype, device), parameter.requires_grad
+        )
+        for parameter in model.parameters()
+        if parameter.is_meta
     }

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch_compat import RunningNorm
 from shardwise.errors import InputError
-from shardwise.model.overrides import override
+from shardwise.model.patching import override
 from shardwise.spec.precision import POLICIES, Precision
-from shardwise.torch_private import RunningNorm
 
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _AUTOCAST_SOURCES = (torch.float32, *HALF_DTYPES.values())

@@ -31,8 +31,10 @@ def find_units(model: nn.Module) -> dict[str, nn.Module]:
 def signature(module: nn.Module) -> object:
     """Equal for modules that are built alike."""
     layers = tuple((type(layer), layer.extra_repr(), layer.training) for layer in module.modules())
-    weights = tuple((weight.shape, weight.dtype, weight.requires_grad) for weight in module.parameters())
-    return layers, weights
+    parameters = tuple(
+        (parameter.shape, parameter.dtype, parameter.requires_grad) for parameter in module.parameters()
+    )
+    return layers, parameters
 
 
 def _units_below(parent: nn.Module, prefix: str, total_items: int) -> Iterator[tuple[str, nn.Module]]:
@@ -79,7 +81,7 @@ def _is_callable(module: nn.Module) -> bool:
 
 def _has_state(module: nn.Module) -> bool:
     return any(
-        any(weight is not None for weight in layer._parameters.values())
+        any(parameter is not None for parameter in layer._parameters.values())
         or any(
             buffer is not None and name not in layer._non_persistent_buffers_set
             for name, buffer in layer._buffers.items()
@@ -89,8 +91,8 @@ def _has_state(module: nn.Module) -> bool:
 
 
 def _build(module: nn.Module) -> object:
-    return type(module), tuple(weight.shape for weight in module.parameters())
+    return type(module), tuple(parameter.shape for parameter in module.parameters())
 
 
 def _items(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
-from shardwise.data.random_state import random_state_kept
+from shardwise.data.rng_state import rng_state_kept
 from shardwise.errors import InputError
 from shardwise.model.lending import lending
 from shardwise.model.modes import modes_kept
-from shardwise.model.optimizers import check_optimizer, optimized
-from shardwise.model.placeholders import lacks_values, placeholder, replace_weights, stand_ins_for_empty
+from shardwise.model.optimizer import check_optimizer, optimized
+from shardwise.model.placeholders import lacks_values, placeholder, replace_parameters, stand_ins_for_empty
 from shardwise.model.precision import HALF_DTYPES, PrecisionPolicy
 from shardwise.model.units import find_units, unwrap
 from shardwise.spec.precision import POLICIES, PRECISION_CHOICES, Precision
@@ -79,7 +79,7 @@ class Workload:
         if not (count is None or count == "rows" or callable(count)):
             raise InputError(f"count={count!r} is unknown. Use 'rows', or a function of the batch.")
         model = unwrap(model)
-        if any(nn.parameter.is_lazy(weight) for weight in model.parameters()):
+        if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
             raise InputError("The model has lazy layers of unknown size. Call it once before this.")
         check_optimizer(optimizer, model)
         if count_rows(example) == 0:
@@ -87,7 +87,7 @@ class Workload:
         return cls(model, optimizer, loss, example, device, precision, frozen, count, find_units(model))
 
     @property
-    def weights(self) -> dict[str, nn.Parameter]:
+    def parameters(self) -> dict[str, nn.Parameter]:
         return dict(self.model.named_parameters())
 
     @cached_property
@@ -95,10 +95,10 @@ class Workload:
         return PrecisionPolicy(self.precision, (self.model, *self.frozen))
 
     @property
-    def is_fused(self) -> bool:
+    def is_merged(self) -> bool:
         return self._whole is not None
 
-    def fuse_units(self) -> None:
+    def merge_units(self) -> None:
         """Makes the whole loss one unit, for a model that cannot be taken apart."""
         self._whole = _WholeLoss(self.model, self.loss)
         self.units = {type(self.model).__name__: self._whole}
@@ -142,10 +142,10 @@ class Workload:
         trained = set(optimized(self.optimizer))
         with ExitStack() as undo:
             for module in (self.model, *self.frozen):
-                for weight in module.parameters():
-                    if weight.requires_grad and weight not in trained:
-                        undo.callback(weight.requires_grad_, True)
-                        weight.requires_grad_(False)
+                for parameter in module.parameters():
+                    if parameter.requires_grad and parameter not in trained:
+                        undo.callback(parameter.requires_grad_, True)
+                        parameter.requires_grad_(False)
             undo.enter_context(modes_kept(*self.frozen))
             for module in self.frozen:
                 module.eval()
@@ -166,14 +166,14 @@ class Workload:
         configs = (vars(module).get("config") for module in self.model.modules())
         return list({id(config): config for config in configs}.values())
 
-    def master_type(self, weight: Tensor) -> torch.dtype:
-        return self.policy.master_dtype(weight)
+    def master_type(self, parameter: Tensor) -> torch.dtype:
+        return self.policy.master_dtype(parameter)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
         """Makes the model runnable on the device, and leaves no mark on it or on the random state."""
         with ExitStack() as undo:
-            undo.enter_context(random_state_kept(self.device))
+            undo.enter_context(rng_state_kept(self.device))
             undo.enter_context(torch.enable_grad())
             undo.enter_context(self.training_setup())
             undo.enter_context(self.caches_off())
@@ -183,9 +183,9 @@ class Workload:
             self._away = dict(self._away)
             for root in (self.model, *self.frozen):
                 self._copy_buffers(root, undo)
-            for weight in (weight for root in self.frozen for weight in root.parameters()):
-                undo.callback(setattr, weight, "data", weight.data)
-                weight.data = weight.data.to(self.device, self.policy.compute_dtype(weight))
+            for parameter in (parameter for root in self.frozen for parameter in root.parameters()):
+                undo.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = parameter.data.to(self.device, self.policy.compute_dtype(parameter))
             self._send_weights_away(undo)
             yield
 
@@ -193,13 +193,13 @@ class Workload:
     def borrowed(self, names: Iterable[str]) -> Iterator[None]:
         """Inside `probing`, gives these weights values on the device."""
         with ExitStack() as undo:
-            for weight in map(self.model.get_parameter, names):
-                if weight in self._away:
-                    values = self._fetch(weight)
-                    undo.callback(self._away.__setitem__, weight, self._away.pop(weight))
-                    undo.callback(setattr, weight, "data", weight.data)
-                    undo.callback(setattr, weight, "grad", None)
-                    weight.data = values
+            for parameter in map(self.model.get_parameter, names):
+                if parameter in self._away:
+                    values = self._fetch(parameter)
+                    undo.callback(self._away.__setitem__, parameter, self._away.pop(parameter))
+                    undo.callback(setattr, parameter, "data", parameter.data)
+                    undo.callback(setattr, parameter, "grad", None)
+                    parameter.data = values
             yield
 
     @contextmanager
@@ -207,13 +207,13 @@ class Workload:
         """Inside `probing`. A gate or a head that starts at zero hides all that comes before it."""
         generator = torch.Generator().manual_seed(0)
         with ExitStack() as undo:
-            for weight in self.model.parameters():
-                data = self._away.get(weight, weight.data)
-                if weight.requires_grad and not lacks_values(data) and _is_zero(data):
+            for parameter in self.model.parameters():
+                data = self._away.get(parameter, parameter.data)
+                if parameter.requires_grad and not lacks_values(data) and _is_zero(data):
                     noise = torch.randn(data.shape, generator=generator, device="cpu")
                     noise /= 10 * prod(data.shape[1:]) ** 0.5
-                    swap = partial(self._away.__setitem__, weight)
-                    swap = swap if weight in self._away else partial(setattr, weight, "data")
+                    swap = partial(self._away.__setitem__, parameter)
+                    swap = swap if parameter in self._away else partial(setattr, parameter, "data")
                     undo.callback(swap, data)
                     swap(noise.to(data))
             yield
@@ -225,7 +225,10 @@ class Workload:
     @property
     def has_16_bit_weights(self) -> bool:
         """Inside `probing`. Whether some weight was given in 16 bits, and is also run in them."""
-        types = ({weight.dtype, self._away.get(weight, weight).dtype} for weight in self.model.parameters())
+        types = (
+            {parameter.dtype, self._away.get(parameter, parameter).dtype}
+            for parameter in self.model.parameters()
+        )
         return any(each <= set(HALF_DTYPES.values()) for each in types)
 
     @contextmanager
@@ -235,9 +238,9 @@ class Workload:
             undo.callback(setattr, self, "_away", self._away)
             self._away = dict(self._away)
             for root in (self.model, *self.frozen) if self.policy.rules.casts_parameters else ():
-                for weight in root.parameters():
-                    if weight.dtype in HALF_DTYPES.values():
-                        self._send_away(weight, torch.float32, undo)
+                for parameter in root.parameters():
+                    if parameter.dtype in HALF_DTYPES.values():
+                        self._send_away(parameter, torch.float32, undo)
             undo.callback(setattr, self, "policy", self.policy)
             self.policy = PrecisionPolicy("fp32", ())
             yield
@@ -256,31 +259,31 @@ class Workload:
 
     def _send_weights_away(self, undo: ExitStack) -> None:
         stand_ins = stand_ins_for_empty(self.model, self.device)
-        replace_weights(self.model, stand_ins)
-        undo.callback(replace_weights, self.model, {new: old for old, new in stand_ins.items()})
+        replace_parameters(self.model, stand_ins)
+        undo.callback(replace_parameters, self.model, {new: old for old, new in stand_ins.items()})
         self._away.update((new, old) for old, new in stand_ins.items())
-        for weight in self.model.parameters():
-            undo.callback(setattr, weight, "grad", weight.grad)
-            weight.grad = None
-            dtype = self.policy.compute_dtype(weight)
-            if weight.device != self.device or weight.dtype != dtype or lacks_values(weight):
-                self._send_away(weight, dtype, undo)
+        for parameter in self.model.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+            dtype = self.policy.compute_dtype(parameter)
+            if parameter.device != self.device or parameter.dtype != dtype or lacks_values(parameter):
+                self._send_away(parameter, dtype, undo)
 
-    def _send_away(self, weight: Tensor, dtype: torch.dtype, undo: ExitStack) -> None:
-        self._away.setdefault(weight, weight.data)
-        undo.callback(setattr, weight, "data", weight.data)
-        undo.callback(setattr, weight, "grad", None)
-        weight.data = placeholder(weight.shape, dtype, self.device)
+    def _send_away(self, parameter: Tensor, dtype: torch.dtype, undo: ExitStack) -> None:
+        self._away.setdefault(parameter, parameter.data)
+        undo.callback(setattr, parameter, "data", parameter.data)
+        undo.callback(setattr, parameter, "grad", None)
+        parameter.data = placeholder(parameter.shape, dtype, self.device)
 
-    def _fetch(self, weight: Tensor) -> Tensor:
-        data = self._away[weight]
+    def _fetch(self, parameter: Tensor) -> Tensor:
+        data = self._away[parameter]
         if not lacks_values(data):
-            return data.to(self.device, weight.dtype)
+            return data.to(self.device, parameter.dtype)
         # Any plausible values will do for a probe. Repeating a short run is much quicker than drawing all.
-        noise = torch.arange(min(weight.numel(), 4099), device=self.device).square().float().sin()
-        noise = noise / prod(weight.shape[1:]) ** 0.5 if weight.ndim > 1 else 0.5 + noise / 10
-        values = noise.to(weight.dtype).repeat(-(-weight.numel() // max(len(noise), 1)))
-        return values[: weight.numel()].view(weight.shape)
+        noise = torch.arange(min(parameter.numel(), 4099), device=self.device).square().float().sin()
+        noise = noise / prod(parameter.shape[1:]) ** 0.5 if parameter.ndim > 1 else 0.5 + noise / 10
+        values = noise.to(parameter.dtype).repeat(-(-parameter.numel() // max(len(noise), 1)))
+        return values[: parameter.numel()].view(parameter.shape)
 
 
 def scalars(metrics: Any) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.planning.ranges import Array
+from shardwise.planning.cost.ranges import Array
 
 _RANGES = 6000
 """About this many ranges are priced at once. Each cut then moves within a window, which follows it."""

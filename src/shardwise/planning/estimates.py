@@ -1,4 +1,4 @@
-"""Quick, hopeful figures, as if stages could be balanced perfectly. They decide what gets simulated."""
+"""Quick, optimistic estimates, as if stages could be balanced perfectly. They decide what gets simulated."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -7,14 +7,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.planning import candidates, constants
-from shardwise.planning.holdings import Held
-from shardwise.planning.memory import stored_bytes
+from shardwise.planning import candidates
+from shardwise.planning.cost import constants
+from shardwise.planning.cost.memory import stored_bytes
+from shardwise.planning.cost.parameters import ParameterBytes
 from shardwise.planning.placement import Degrees, Placement
-from shardwise.planning.preference import handicap
 from shardwise.planning.problem import Candidate, Problem
-from shardwise.planning.syncing import Syncing
+from shardwise.planning.stages import SyncCosts
 from shardwise.spec.layout import Layout
+from shardwise.spec.profile import Profile
+
+TIE_MARGIN = 0.03
+_SPLIT_STATISTICS_MARGIN = 0.05
+_KEPT_WEIGHTS_MARGIN = 0.005
+_LAST_RESORT = 1e6
+_SCHEDULE_MARGINS = {"1f1b": 0.0, "gpipe": 0.005, "interleaved": 0.01}
+
+
+def handicap(
+    profile: Profile, degrees: Degrees, zero: int, microbatches: int, schedule: str, reshard: int
+) -> float:
+    """The factor on a layout's seconds when layouts are compared.
+
+    BatchNorm sees fewer rows in a replica's share, and fewer still in a microbatch. The first is worth
+    a clear gain in speed; the second only makes a model fit.
+    """
+    dp, fsdp, tp, pp = degrees
+    margin = 0.005 * ((dp > 1) + zero + (microbatches > 1)) + 0.015 * ((tp > 1) + (pp > 1))
+    margin += 0.025 * (fsdp > 1)
+    factor = 1 + min(margin + _SCHEDULE_MARGINS[schedule], TIE_MARGIN)
+    factor *= 1 + _KEPT_WEIGHTS_MARGIN * (1 - reshard)
+    if profile.structure.batch_norm:
+        factor *= (1 + _SPLIT_STATISTICS_MARGIN * (dp * fsdp > 1)) * (_LAST_RESORT if microbatches > 1 else 1)
+    return factor
 
 
 class Option(NamedTuple):
@@ -77,8 +102,8 @@ class _Fixed:
     def __init__(self, problem: Problem, placement: Placement, zero: int) -> None:
         self.placement, self.zero = placement, zero
         dp, fsdp, tp, pp = placement.degrees
-        held = Held(*(column / pp for column in problem.holdings(tp).whole))
-        syncing = Syncing(problem, placement, zero, placement.dp.bucket_bytes, problem.fleet.kinds[-1])
+        held = ParameterBytes(*(column / pp for column in problem.holdings(tp).whole))
+        syncing = SyncCosts(problem, placement, zero, placement.dp.bucket_bytes, problem.fleet.kinds[-1])
         self.reduce_seconds = float(syncing.reduce_seconds(held, np.zeros(1))[0])
         self.least_reduce_seconds = float(syncing.reduce_seconds(held, np.full(1, np.inf))[0])
         tail = syncing.update_seconds(held) + syncing.gather_seconds(held)

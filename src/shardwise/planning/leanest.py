@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from shardwise.planning import candidates
-from shardwise.planning.memory import stored_bytes
-from shardwise.planning.placement import Degrees, Seat
+from shardwise.planning.cost.memory import stored_bytes
+from shardwise.planning.placement import Degrees, DeviceRole
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Candidate, Problem
 from shardwise.spec.layout import Layout
@@ -67,7 +67,7 @@ def _rough_bytes(problem: Problem, degrees: Degrees, pinned: Mapping[str, Any]) 
     whole_batch = "microbatches" in profile.refusals
     count = problem.microbatches(rows, pinned.get("microbatches", 1 if whole_batch else rows))
     share = pinned.get("recompute", 0 if "recompute" in profile.refusals else 1)
-    seat = Seat(problem.fleet.kinds[0], 0, rows)
+    seat = DeviceRole(problem.fleet.kinds[0], 0, rows)
     activations = problem.activations(degrees, seat, count, problem.recomputed(share, pp > 1), reshard=1)
     live = activations.saved.total * min(pp, count) / pp
     return float(state + gathered + live + activations.whole_rise_bytes + profile.batch_bytes.at(rows))

@@ -6,13 +6,13 @@ from math import ceil
 from typing import Any
 
 from shardwise.errors import NoFitError
-from shardwise.planning.compute import peak_flops
+from shardwise.hardware.resize import resized
+from shardwise.planning.cost.compute import peak_flops
 from shardwise.planning.leanest import leanest
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
-from shardwise.planning.resizing import resized
 from shardwise.spec.profile import ByRows, Profile, Work
-from shardwise.spec.sizes import counted, format_bytes
+from shardwise.spec.quantities import counted, format_bytes
 
 _MOST_DEVICES = 4096
 _EVERY_COUNT_UP_TO = 8
@@ -89,9 +89,9 @@ def _more_devices(problem: Problem, pinned: Mapping[str, Any]) -> Iterator[str]:
 def _with_half_activations(profile: Profile) -> Profile:
     """Autocast also saves a 16-bit copy of each unit's weights."""
     copies = [0.0] * len(profile.segments)
-    for weight in profile.structure.weights:
-        for segment in weight.segments:
-            copies[segment] += weight.bytes / 2
+    for parameter in profile.structure.parameters:
+        for segment in parameter.segments:
+            copies[segment] += parameter.bytes / 2
 
     def halved(work: Work, copied_bytes: float) -> Work:
         def scaled(size: ByRows) -> ByRows:

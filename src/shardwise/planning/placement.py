@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.planning.ranges import Array
-from shardwise.planning.routes import Route, Routes
+from shardwise.planning.cost.communication import Route, Routes
+from shardwise.planning.cost.ranges import Array
 from shardwise.spec.cluster import Cluster, Device
-from shardwise.spec.mesh import Place
-from shardwise.spec.shares import split_rows
+from shardwise.spec.mesh import MeshCoordinate
+from shardwise.spec.rows import split_rows
 
 
 class Degrees(NamedTuple):
@@ -24,7 +24,7 @@ class Degrees(NamedTuple):
         return self.dp * self.fsdp * self.tp * self.pp
 
 
-class Seat(NamedTuple):
+class DeviceRole(NamedTuple):
     """The `tp` ranks of one replica at one position. They wait for their slowest."""
 
     device: Device
@@ -59,15 +59,15 @@ class Placement:
         self.axes = axes
         self._routes = fleet.routes
         ranks = np.arange(degrees.devices).reshape([getattr(degrees, axis) for axis in axes])
-        self._ranks = ranks.transpose([axes.index(axis) for axis in Place._fields])
+        self._ranks = ranks.transpose([axes.index(axis) for axis in MeshCoordinate._fields])
         kinds = fleet.kind_of_rank[self._ranks].reshape(degrees.pp, -1, degrees.tp)
         slowest = kinds.min(axis=2)
         self.shares = shares or _shares(fleet.speeds[slowest])
-        self.seats: dict[Seat, Array] = {}
+        self.seats: dict[DeviceRole, Array] = {}
         """Each distinct seat, with a mask of the positions that have it."""
         if len(fleet.kinds) == 1 and shares is None:
             working = min(len(self.shares), max(1, rows[0] // rows[1]))
-            seat = Seat(fleet.kinds[0], int(fleet.limits[0]), -(-rows[0] // working))
+            seat = DeviceRole(fleet.kinds[0], int(fleet.limits[0]), -(-rows[0] // working))
             self.seats[seat] = np.ones(degrees.pp, dtype=bool)
             return
         by_replica = np.maximum(split_rows(rows[0], self.shares, rows[1]), min(rows))
@@ -75,7 +75,7 @@ class Placement:
         for kind, limit in sorted(set(zip(slowest.ravel().tolist(), limits.ravel().tolist(), strict=True))):
             alike = (slowest == kind) & (limits == limit)
             most_rows = int(by_replica[alike.any(axis=0)].max())
-            self.seats[Seat(fleet.kinds[kind], limit, most_rows)] = alike.any(axis=1)
+            self.seats[DeviceRole(fleet.kinds[kind], limit, most_rows)] = alike.any(axis=1)
 
     @property
     def most_rows(self) -> int:
@@ -104,7 +104,7 @@ class Placement:
         return [self._between(position - 1, position) for position in range(self.degrees.pp)]
 
     def _along(self, axis: str) -> Route:
-        groups = np.moveaxis(self._ranks, Place._fields.index(axis), -1)
+        groups = np.moveaxis(self._ranks, MeshCoordinate._fields.index(axis), -1)
         return self._routes.among(groups.reshape(-1, groups.shape[-1]))
 
     def _between(self, sender: int, receiver: int) -> Route:

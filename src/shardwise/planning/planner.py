@@ -1,33 +1,95 @@
-"""Profile + Cluster -> Plan."""
+"""`plan`: from a Profile and a Cluster to a Plan."""
 
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from shardwise.errors import InputError, LayoutError
+from shardwise.hardware.read import read_cluster
 from shardwise.planning.candidates import pinned_degrees
-from shardwise.planning.clusters import read_cluster
-from shardwise.planning.data_parallel import data_parallel_seconds
-from shardwise.planning.given import price_given
+from shardwise.planning.cost import constants
+from shardwise.planning.explain import notes, reasons, settings
 from shardwise.planning.no_fit import no_fit_error
-from shardwise.planning.notes import notes
 from shardwise.planning.placement import Degrees
 from shardwise.planning.pricing import Priced
-from shardwise.planning.problem import Problem
-from shardwise.planning.reasons import reasons, settings
+from shardwise.planning.problem import Candidate, Problem
 from shardwise.planning.rules import refusal
 from shardwise.planning.search import Search
 from shardwise.spec.cluster import Cluster
 from shardwise.spec.layout import DEGREES, Layout, LayoutRequest, parse_layout
 from shardwise.spec.plan import Plan
-from shardwise.spec.plan_file import read_plan
+from shardwise.spec.plan_file import inconsistency, read_plan
 from shardwise.spec.profile import Profile
-from shardwise.spec.sizes import parse_bytes
+from shardwise.spec.quantities import counted, parse_bytes
 
 MAX_BATCH_SIZE = 2**24
 _MOST_ALTERNATIVES = 16
+
+
+def data_parallel_seconds(problem: Problem) -> float | None:
+    """One process drives the first host's devices. In every step it copies the weights to them, waits
+    for the slowest, sums the gradients on the first device and updates there, all with no overlap. Its
+    threads issue operators one at a time. None where the host has one device, or where the first cannot
+    hold the whole training state."""
+    ranks = [rank for rank, host in enumerate(problem.cluster.hosts) if host == problem.cluster.hosts[0]]
+    compute, whole = problem.compute, problem.holdings(1).whole
+    state_bytes = whole.bytes[0] + whole.trainable_bytes[0] * (1 + problem.profile.optimizer.state_ratio)
+    if len(ranks) == 1 or state_bytes > problem.fleet.limits.max():
+        return None
+    devices = {problem.cluster.devices[rank] for rank in ranks}
+    first = problem.cluster.devices[0]
+    rows = -(-problem.batch_size // len(ranks))
+    passes = max(float(compute.seconds(device, rows, 1).sum()) for device in devices)
+    issuing = len(ranks) * compute.launch_seconds(first) if first.kind == "cuda" else 0.0
+    route = problem.fleet.routes.among(np.array([ranks]))
+    copies = route.seconds("send", whole.bytes) + route.seconds("send", whole.trainable_bytes)
+    replicating = len(ranks) * len(problem.profile.structure.parameters) * constants.REPLAY_SECONDS
+    update = compute.update_seconds(first, whole.trainable_bytes, whole.tensors)
+    return max(passes, issuing) + replicating + float((copies + update)[0]) + constants.STEP_SECONDS
+
+
+def price_given(problem: Problem, plan: Plan) -> Priced:
+    if difference := _difference(problem, plan):
+        raise LayoutError(
+            f"This plan cannot be used: {difference}. Plan again, or give only its layout, '{plan.layout}'."
+        )
+    if why := refusal(problem, asdict(plan.layout)):
+        raise LayoutError(f"This plan's layout, {plan.layout}, cannot run: {why}. Plan again.")
+    placement = problem.placement(pinned_degrees(asdict(plan.layout)), plan.axes, plan.shares)
+    candidate = Candidate(plan.layout, placement, len(plan.stages), plan.recomputed, plan.bucket_bytes)
+    return Priced.of(problem, candidate, (0, *(stage.stop for stage in plan.stages)))
+
+
+def _difference(problem: Problem, plan: Plan) -> str | None:
+    calls, devices = problem.profile.structure.calls, len(problem.cluster.devices)
+    if plan.model_digest != problem.digest:
+        same_size = " (their names or shapes differ)" if plan.weight_items == problem.weight_items else ""
+        return (
+            f"it was made for another model, {plan.model} with {plan.weight_items:,} parameters, and this "
+            f"one is {problem.profile.model} with {problem.weight_items:,}{same_size}"
+        )
+    if plan.devices != devices:
+        return f"it was made for {counted(plan.devices, 'device')}, and this job has {devices:,}"
+    if broken := inconsistency(plan):
+        return broken
+    if plan.stages[-1].stop != len(calls):
+        return f"it was made for {plan.stages[-1].stop} layer calls, and this forward makes {len(calls)}"
+    open_cuts = problem.cuts_for(pinned_degrees(asdict(plan.layout)))
+    for _, stage in pairwise(plan.stages):
+        if calls[stage.start].unit != stage.first_unit:
+            return (
+                f"it starts a stage at {stage.first_unit}, where this forward calls {calls[stage.start].unit}"
+            )
+        if stage.start not in open_cuts:
+            why = problem.profile.structure.cuts[stage.start].refusal or "this layout allows no cut there"
+            return f"it starts a stage at {stage.first_unit}, but {why}"
+    fixed = next((calls[index].unit for index in plan.recomputed if not calls[index].recomputable), None)
+    return None if fixed is None else f"it recomputes {fixed}, which cannot safely run twice"
 
 
 def plan(

@@ -5,11 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardwise.planning import constants
-from shardwise.planning.holdings import Held
+from shardwise.planning.cost import constants
+from shardwise.planning.cost.parameters import ParameterBytes
+from shardwise.planning.cost.pipeline import Pipeline, finish_seconds, timeline
+from shardwise.planning.cost.ranges import Array
 from shardwise.planning.problem import Candidate, Problem
-from shardwise.planning.ranges import Array
-from shardwise.planning.simulation import Pipeline, finish_seconds, timeline
 from shardwise.planning.stages import Stages
 from shardwise.spec.communicators import count_communicators
 from shardwise.spec.plan import MemorySplit, Plan, Stage, TimeSplit
@@ -98,7 +98,9 @@ def _standing(priced: Priced) -> tuple[float, float]:
     return max(priced.fullness, 1.0), priced.seconds
 
 
-def _simulate(stages: Stages, starts: Array, stops: Array, held: Held) -> tuple[Pipeline, TimeSplit, float]:
+def _simulate(
+    stages: Stages, starts: Array, stops: Array, held: ParameterBytes
+) -> tuple[Pipeline, TimeSplit, float]:
     """All positions end their passes and reductions, sum tied gradients, agree on the norm, and update."""
     layout, count = stages.layout, stages.microbatches
     seconds = stages.seconds(starts, stops, held)
@@ -130,7 +132,9 @@ def _simulate(stages: Stages, starts: Array, stops: Array, held: Held) -> tuple[
     return pipeline, TimeSplit(*map(float, parts)), step
 
 
-def _fullest_devices(stages: Stages, starts: Array, stops: Array, held: Held) -> tuple[MemorySplit, ...]:
+def _fullest_devices(
+    stages: Stages, starts: Array, stops: Array, held: ParameterBytes
+) -> tuple[MemorySplit, ...]:
     fullest: dict[int, MemorySplit] = {}
     layout, count = stages.layout, stages.candidate.stages
     tied = np.flatnonzero(held.tied_bytes.reshape(-1, layout.pp).any(axis=0)).tolist()

@@ -7,22 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.planning import constants
-from shardwise.planning.compute import Compute
-from shardwise.planning.gathering import Gathering
-from shardwise.planning.holdings import Holdings
-from shardwise.planning.memory import Activations
-from shardwise.planning.passes import Passes
-from shardwise.planning.placement import Degrees, Fleet, Placement, Seat
-from shardwise.planning.ranges import Array
-from shardwise.planning.routes import Route
-from shardwise.planning.sizes import Sizes
+from shardwise.planning.cost import constants
+from shardwise.planning.cost.activations import Sizes
+from shardwise.planning.cost.communication import Route
+from shardwise.planning.cost.compute import Compute
+from shardwise.planning.cost.memory import Activations
+from shardwise.planning.cost.parameters import Gathering, ParameterTables
+from shardwise.planning.cost.passes import PassCosts
+from shardwise.planning.cost.ranges import Array
+from shardwise.planning.placement import Degrees, DeviceRole, Fleet, Placement
 from shardwise.spec.cluster import Cluster, Device
 from shardwise.spec.communicators import count_communicators
-from shardwise.spec.digest import model_digest
 from shardwise.spec.layout import Layout, recasts_weights
 from shardwise.spec.profile import Profile
 from shardwise.spec.rounds import rounds_per_step
+from shardwise.spec.structure import model_digest
 
 
 class Candidate(NamedTuple):
@@ -50,7 +49,7 @@ class Problem:
         self.blocks = [index for index, call in enumerate(calls) if call.recomputable]
         self._checkpointed = np.array([call.checkpointed for call in calls])
 
-        self.holdings = cache(lambda tp: Holdings(profile, tp))
+        self.holdings = cache(lambda tp: ParameterTables(profile, tp))
         self.placement = cache(self._placement)
         self.control_seconds = cache(self._control_seconds)
         self.unlike_gpus = cache(self._unlike_gpus)
@@ -61,11 +60,11 @@ class Problem:
 
     @cached_property
     def digest(self) -> str:
-        return model_digest(self.profile.structure.weights)
+        return model_digest(self.profile.structure.parameters)
 
     @cached_property
     def weight_items(self) -> int:
-        return sum(weight.items for weight in self.profile.structure.weights)
+        return sum(parameter.items for parameter in self.profile.structure.parameters)
 
     @cached_property
     def host_devices(self) -> int:
@@ -87,21 +86,26 @@ class Problem:
         return Candidate(layout, placement, stages, recomputed, placement.dp.bucket_bytes)
 
     def passes(
-        self, placement: Placement, seat: Seat, microbatches: int, recomputed: tuple[int, ...], reshard: int
-    ) -> Passes:
+        self,
+        placement: Placement,
+        seat: DeviceRole,
+        microbatches: int,
+        recomputed: tuple[int, ...],
+        reshard: int,
+    ) -> PassCosts:
         rows = seat.rows / self.microbatches(seat.rows, microbatches)
         gathering = self._gathering(placement.degrees, reshard)
         return self._passes(seat.device, rows, placement.tp, placement.fsdp, recomputed, gathering)
 
     def activations(
-        self, degrees: Degrees, seat: Seat, microbatches: int, recomputed: tuple[int, ...], reshard: int
+        self, degrees: Degrees, seat: DeviceRole, microbatches: int, recomputed: tuple[int, ...], reshard: int
     ) -> Activations:
         rows = ceil(seat.rows / self.microbatches(seat.rows, microbatches))
         return self._activations(
             rows, degrees.tp, degrees.pp > 1, recomputed, self._gathering(degrees, reshard)
         )
 
-    def context_bytes(self, seat: Seat, communicators: int) -> int:
+    def context_bytes(self, seat: DeviceRole, communicators: int) -> int:
         """A measured device's memory is what was free, so its context is already out of it."""
         if seat.device.kind != "cuda":
             return 0
@@ -110,7 +114,7 @@ class Problem:
         each = max(measured, default=constants.COMMUNICATOR_BYTES)
         return communicators * each + constants.CONTEXT_BYTES * (not self.cluster.measured)
 
-    def room_bytes(self, seat: Seat, degrees: Degrees) -> float:
+    def room_bytes(self, seat: DeviceRole, degrees: Degrees) -> float:
         """What a seat has for tensors, if it holds only the communicators that all positions do."""
         communicators = count_communicators(Layout(*degrees), position=0, stages=degrees.pp)
         room_bytes = seat.limit_bytes - self.context_bytes(seat, communicators)
@@ -138,7 +142,7 @@ class Problem:
     def _open_cuts(self, split_tensors: bool, mixed_models: bool) -> Array:
         closed = self.profile.tensor_split.joined if split_tensors else frozenset()
         cuts = enumerate(self.profile.structure.cuts)
-        usable = (at for at, cut in cuts if not (cut.refusal or (cut.shares_draws and mixed_models)))
+        usable = (at for at, cut in cuts if not (cut.refusal or (cut.shares_rng and mixed_models)))
         return np.array([at for at in usable if at and at not in closed], dtype=int)
 
     def cuts_for(self, degrees: Degrees) -> Array:
@@ -169,9 +173,9 @@ class Problem:
         fsdp: Route,
         recomputed: tuple[int, ...],
         gathering: Gathering,
-    ) -> Passes:
+    ) -> PassCosts:
         holdings = self.holdings(tp.devices)
-        return Passes(
+        return PassCosts(
             self.compute, self.sizes, holdings, device, rows, (tp, fsdp), self._mask(recomputed), gathering
         )
 

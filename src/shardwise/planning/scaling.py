@@ -4,15 +4,14 @@ import os
 from itertools import pairwise
 from math import log2
 
-from shardwise.planning.clusters import read_cluster
+from shardwise.hardware.read import read_cluster
+from shardwise.hardware.resize import resized
 from shardwise.planning.no_fit import no_fit_error
 from shardwise.planning.planner import best_plan, pose
-from shardwise.planning.resizing import resized
 from shardwise.planning.search import Search
 from shardwise.spec.cluster import Cluster
-from shardwise.spec.plan import Plan
+from shardwise.spec.plan import Plan, Scaling, ScalingPoint
 from shardwise.spec.profile import Profile
-from shardwise.spec.scaling import Scaling, ScalingPoint
 
 _WORTHWHILE_GAIN = 1.4
 """What twice the devices must multiply the throughput by."""

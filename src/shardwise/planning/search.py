@@ -7,10 +7,9 @@ from math import comb, inf
 from typing import Any
 
 from shardwise.planning.candidates import all_degrees, recompute_choices
-from shardwise.planning.estimates import Ladder, Option, ladders, least_fullness, least_seconds
+from shardwise.planning.estimates import Ladder, Option, handicap, ladders, least_fullness, least_seconds
 from shardwise.planning.leanest import leanest, leanest_of
 from shardwise.planning.placement import Degrees
-from shardwise.planning.preference import handicap
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
 from shardwise.planning.stages import Stages

@@ -1,4 +1,4 @@
-"""What a candidate's stages cost in time and memory, wherever they start and stop."""
+"""What a candidate's stages cost in time and memory: their passes, the gradient reduction and the update."""
 
 from functools import cached_property
 from math import ceil
@@ -6,16 +6,91 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.planning import constants
+from shardwise.planning.cost import constants
+from shardwise.planning.cost.communication import Operation
+from shardwise.planning.cost.memory import DeviceBytes, StageBytes, device_bytes
+from shardwise.planning.cost.parameters import ParameterBytes
+from shardwise.planning.cost.passes import PassCosts, host_call_seconds
+from shardwise.planning.cost.ranges import Array, Series
 from shardwise.planning.cuts import StageCosts, place_cuts
-from shardwise.planning.holdings import Held
-from shardwise.planning.memory import DeviceBytes, StageBytes, device_bytes
-from shardwise.planning.passes import Passes
-from shardwise.planning.placement import Seat
+from shardwise.planning.placement import DeviceRole, Placement
 from shardwise.planning.problem import Candidate, Problem
-from shardwise.planning.ranges import Array, Series
-from shardwise.planning.syncing import Syncing
+from shardwise.spec.cluster import Device
 from shardwise.spec.schedule import live_microbatches
+
+_ROUNDING_PASSES = 9
+"""Over a 16-bit copy's bytes in an update: six to compare it with its master, and three to write it anew."""
+
+
+class SyncCosts:
+    def __init__(
+        self, problem: Problem, placement: Placement, zero: int, bucket_bytes: int, device: Device
+    ) -> None:
+        self._compute = problem.compute
+        self._placement = placement
+        self._dp, self._fsdp, _, _ = placement.degrees
+        self._zero = bool(zero) and self._dp > 1
+        self._bucket_bytes = bucket_bytes
+        self._device = device
+        self._reduction: Operation = "reduce_scatter" if self._zero else "all_reduce"
+
+    @cached_property
+    def reduce_seconds_per_byte(self) -> float:
+        bucket = np.array(float(self._bucket_bytes))
+        return float(self._placement.dp.seconds(self._reduction, bucket)) / self._bucket_bytes
+
+    def adding_seconds(self, held: ParameterBytes, microbatches: int) -> Array:
+        """For each microbatch. Adding a gradient to another reads two and writes one. Without replicas
+        the first microbatch's are kept as they are; with them, they are copied into buckets."""
+        added = (held.trainable_bytes - held.loose_trainable_bytes) / self._fsdp + held.loose_trainable_bytes
+        first = 2 if self._dp * self._fsdp > 1 else 0
+        passes = (first + 3 * (microbatches - 1)) / microbatches
+        seconds: Array = added * (passes * self._compute.moving_seconds(self._device))
+        return seconds
+
+    def reduce_seconds(self, held: ParameterBytes, hidden: Array) -> Array:
+        """`hidden` is how much of the `dp` reduction the last backward has room for. It still pays for
+        the cores that move those bytes, and for the wait until a bucket is full."""
+        seconds = np.zeros(held.bytes.shape)
+        if self._fsdp > 1:
+            seconds += self._placement.fsdp.seconds("reduce_scatter", held.loose_trainable_bytes)
+        if self._dp > 1:
+            gradients = held.trainable_bytes / self._fsdp
+            buckets, each = self._buckets(self._reduction, gradients)
+            whole = buckets * each
+            hidden = np.clip(hidden - each / 2, 0, whole - each)
+            busy = self._placement.dp.busy_seconds(self._reduction, gradients)
+            lost = hidden * np.minimum(busy / np.maximum(whole, 1e-12), 1)
+            seconds += whole - hidden + lost + buckets * host_call_seconds(self._device)
+        return seconds
+
+    def update_seconds(self, held: ParameterBytes) -> Array:
+        owners = self._dp if self._zero else 1
+        update = self._compute.update_seconds(
+            self._device, held.trainable_bytes / self._fsdp / owners, held.tensors
+        )
+        rounding = _ROUNDING_PASSES * self._rounded_bytes(held) / owners
+        seconds: Array = update + rounding * self._compute.moving_seconds(self._device)
+        return seconds
+
+    def gather_seconds(self, held: ParameterBytes) -> Array:
+        seconds = np.zeros(held.bytes.shape)
+        if self._fsdp > 1:
+            seconds += self._placement.fsdp.seconds("all_gather", held.loose_bytes)
+        if self._zero:
+            updated = held.trainable_bytes / self._fsdp - self._rounded_bytes(held)
+            buckets, each = self._buckets("all_gather", updated)
+            seconds += buckets * (each + host_call_seconds(self._device))
+        return seconds
+
+    def _rounded_bytes(self, held: ParameterBytes) -> Array:
+        """The 16-bit copies that lie beside their masters. `fsdp` keeps none."""
+        return held.rounded_bytes * (self._fsdp == 1)
+
+    def _buckets(self, operation: Operation, total_bytes: Array) -> tuple[Array, Array]:
+        """How many there are, and the seconds of each."""
+        buckets = np.maximum(np.ceil(total_bytes / self._bucket_bytes), 1)
+        return buckets, self._placement.dp.seconds(operation, total_bytes / buckets)
 
 
 class StageSeconds(NamedTuple):
@@ -68,13 +143,13 @@ class Stages:
             stage = self._stage_bytes(seat, starts, stops)
             # A position's other stages are taken to be like this one.
             stage = stage._replace(saved=stage.saved * self.rounds)
-            alike = Held(*(column * self.rounds for column in held))
+            alike = ParameterBytes(*(column * self.rounds for column in held))
             needed = self._device_bytes(seat, alike, stage, _by_stage(self.positions, starts)).total
             over = np.maximum(needed / self.problem.room_bytes(seat, self.placement.degrees) - 1, 0)
             overflow = np.maximum(overflow, over * _by_stage(positions[self.positions], starts))
         return StageCosts(each + delay, load, overflow)
 
-    def seconds(self, starts: Array, stops: Array, held: Held) -> StageSeconds:
+    def seconds(self, starts: Array, stops: Array, held: ParameterBytes) -> StageSeconds:
         """Those of each position's slowest seat."""
         by_seat = [
             np.array(self._seat_seconds(seat, starts, stops, held))
@@ -88,10 +163,10 @@ class Stages:
         stages = _by_stage(np.arange(self.candidate.stages), starts)
         return self._messages[0, 0][stages, starts], self._messages[1, 0][stages + 1, stops]
 
-    def memory(self, starts: Array, stops: Array, held: Held) -> dict[Seat, DeviceBytes]:
+    def memory(self, starts: Array, stops: Array, held: ParameterBytes) -> dict[DeviceRole, DeviceBytes]:
         """By position, for a whole pipeline's stages."""
         shape = (self.rounds, self.layout.pp)
-        together = Held(*(column.reshape(shape).sum(axis=0) for column in held))
+        together = ParameterBytes(*(column.reshape(shape).sum(axis=0) for column in held))
         found = {}
         for seat in self.placement.seats:
             saved, *rises = (column.reshape(shape) for column in self._stage_bytes(seat, starts, stops))
@@ -99,10 +174,12 @@ class Stages:
             found[seat] = self._device_bytes(seat, together, stage, np.arange(self.layout.pp))
         return found
 
-    def _seat_seconds(self, seat: Seat, starts: Array, stops: Array, held: Held) -> StageSeconds:
+    def _seat_seconds(
+        self, seat: DeviceRole, starts: Array, stops: Array, held: ParameterBytes
+    ) -> StageSeconds:
         passes = self._passes(seat)
         forward, backward, compute = passes.seconds(starts, stops)
-        syncing = Syncing(
+        syncing = SyncCosts(
             self.problem, self.placement, self.layout.zero, self.candidate.bucket_bytes, seat.device
         )
         adding = syncing.adding_seconds(held, self.microbatches)
@@ -151,18 +228,20 @@ class Stages:
             messages[:, :, boundaries] = np.stack(costs, axis=1)[:, :, None]
         return messages
 
-    def _passes(self, seat: Seat) -> Passes:
+    def _passes(self, seat: DeviceRole) -> PassCosts:
         recomputed, reshard = self.candidate.recomputed, self.layout.reshard
         return self.problem.passes(self.placement, seat, self.microbatches, recomputed, reshard)
 
-    def _stage_bytes(self, seat: Seat, starts: Array, stops: Array) -> StageBytes:
+    def _stage_bytes(self, seat: DeviceRole, starts: Array, stops: Array) -> StageBytes:
         degrees, recomputed = self.placement.degrees, self.candidate.recomputed
         activations = self.problem.activations(
             degrees, seat, self.microbatches, recomputed, self.layout.reshard
         )
         return activations.of(starts, stops)
 
-    def _device_bytes(self, seat: Seat, held: Held, stage: StageBytes, positions: Array) -> DeviceBytes:
+    def _device_bytes(
+        self, seat: DeviceRole, held: ParameterBytes, stage: StageBytes, positions: Array
+    ) -> DeviceBytes:
         layout = self.layout
         count = self.problem.microbatches(seat.rows, self.microbatches)
         live = np.array([live_microbatches(layout.schedule, layout.pp, count, at) for at in range(layout.pp)])

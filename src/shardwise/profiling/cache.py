@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
+from shardwise.analysis.analyse import ModelAnalysis
+from shardwise.analysis.full_precision import fp32_precisions
 from shardwise.data.tree import tensors_in
 from shardwise.errors import InputError
-from shardwise.model.exact import fp32_precisions
-from shardwise.model.splits import Splits
-from shardwise.model.survey import Survey
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.units import signature
 from shardwise.model.workload import Workload
-from shardwise.profiling.assembly import Costs
+from shardwise.profiling.segments import Costs
 from shardwise.spec import profile
 from shardwise.spec.files import read_small_text, write_atomically
 
@@ -33,16 +33,26 @@ _CLASSES = {
 }
 
 
-def entry_name(workload: Workload, survey: Survey, splits: Splits, setting: object) -> str:
+def entry_name(
+    workload: Workload, analysis: ModelAnalysis, tp_plan: TensorParallelPlan, setting: object
+) -> str:
     """Equal for jobs that cost the same. The traced operators stand for the model's and the loss's code."""
-    assert survey.trace is not None
+    assert analysis.trace is not None
     description = (
         (VERSION, torch.__version__, fp32_precisions(), workload.precision, setting),
-        [(node.operator, [(each.shape, each.dtype) for each in node.inputs]) for node in survey.trace.nodes],
-        (survey.structure.calls, survey.structure.cuts, survey.structure.weights, signature(workload.model)),
+        [
+            (node.operator, [(each.shape, each.dtype) for each in node.inputs])
+            for node in analysis.trace.nodes
+        ],
+        (
+            analysis.structure.calls,
+            analysis.structure.cuts,
+            analysis.structure.parameters,
+            signature(workload.model),
+        ),
         [(tensor.shape, tensor.dtype) for tensor in tensors_in(workload.example)],
         (type(workload.optimizer), [_choices(group) for group in workload.optimizer.param_groups]),
-        (sorted(map(str, splits.divided_operators)), splits.segment_exchanges),
+        (sorted(map(str, tp_plan.divided_operators)), tp_plan.segment_exchanges),
     )
     return _checksum(repr(description))
 

@@ -1,4 +1,4 @@
-"""Counting the operators and the memory of each part of a pass."""
+"""Counting the operators and the memory of each part of a pass, and how much of it `tp` would divide."""
 
 import weakref
 from collections import defaultdict
@@ -8,14 +8,62 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from shardwise.model.splits import Splits
-from shardwise.profiling.division import DividedWork
+from shardwise._torch_compat import latest_node_number, running_node_number
+from shardwise.data.tree import tensors_in
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.profiling.kernels import Kernel, kernel_of
-from shardwise.profiling.ledger import Block, Event, Ledger, levels
-from shardwise.profiling.observer import Observer
+from shardwise.profiling.ledger import Block, Event, Ledger, Observer, levels
 from shardwise.profiling.piecewise import Meter, Part
 from shardwise.spec.structure import Slot
+
+
+class DividedWork:
+    """A backward operator takes its forward operator's answer."""
+
+    def __init__(self, model: nn.Module, tp_plan: TensorParallelPlan, ledger: Ledger) -> None:
+        self._tp_plan = tp_plan
+        self._ledger = ledger
+        self._names = {module: name for name, module in model.named_modules()}
+        self._parameters = {model.get_parameter(name) for name in tp_plan.summary.divided_weights}
+        self._modules = [""]
+        self._by_node: dict[int | None, bool] = {}
+
+    @contextmanager
+    def following_modules(self) -> Iterator[None]:
+        def enter(module: nn.Module, _: Any) -> None:
+            self._modules.append(self._names.get(module, self._modules[-1]))
+
+        def leave(*_: Any) -> None:
+            self._modules.pop()
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+            yield
+
+    def forward(self, operator: str, arguments: Any, made: list[Block]) -> bool:
+        """Whether an operator that has just run is divided. Marks the blocks that it read and made."""
+        if operator == "aten.detach":  # Saving a tensor runs this between a node's birth and its operator.
+            return False
+        inputs = tensors_in(arguments)
+        if operator == "aten._to_copy":  # One layer casts both its divided weight and its whole input.
+            divided = self._is_divided(inputs[0])
+        else:
+            divided = self._tp_plan.divides(self._modules[-1], operator)
+        if made and not divided:
+            for block in filter(None, map(self._ledger.find, inputs)):
+                block.divided = False
+        for block in made:
+            block.divided = divided
+        self._by_node.setdefault(latest_node_number(), divided)
+        return divided
+
+    def backward(self) -> bool:
+        return self._by_node.get(running_node_number(), False)
+
+    def _is_divided(self, tensor: Tensor) -> bool:
+        block = self._ledger.find(tensor)
+        return block.divided if block else tensor in self._parameters
 
 
 @dataclass
@@ -26,7 +74,7 @@ class Direction:
 
 
 @dataclass(eq=False)
-class Tally:
+class PassCounts:
     """What one call of a unit, or one segment's glue, did."""
 
     forward: Direction = field(default_factory=Direction)
@@ -58,21 +106,21 @@ class _Hold:
 
 
 class Counter(Meter):
-    def __init__(self, model: nn.Module, splits: Splits) -> None:
+    def __init__(self, model: nn.Module, tp_plan: TensorParallelPlan) -> None:
         super().__init__()
-        self.glue: dict[int, Tally] = defaultdict(Tally)
-        self._units: dict[int, Tally] = defaultdict(Tally)
+        self.glue: dict[int, PassCounts] = defaultdict(PassCounts)
+        self._units: dict[int, PassCounts] = defaultdict(PassCounts)
         self._slots: dict[Slot, Crossing] = {}
         self._ledger = Ledger()
-        self._division = DividedWork(model, splits, self._ledger)
+        self._division = DividedWork(model, tp_plan, self._ledger)
         self._part: Part | None = None
-        self._holds: dict[Tally, weakref.WeakValueDictionary[Block, _Hold]] = {}
+        self._holds: dict[PassCounts, weakref.WeakValueDictionary[Block, _Hold]] = {}
         self._savers: dict[Block, Part] = {}
         self._unit_inputs: set[Block] = set()
         self._gradients: set[Block] = set()
         self._weight_gradients: set[Block] = set()
 
-    def unit(self, index: int) -> Tally:
+    def unit(self, index: int) -> PassCounts:
         return self._units[index if index in self._units else self.repeats.get(index, index)]
 
     def slot(self, slot: Slot) -> Crossing:
@@ -171,7 +219,7 @@ class Counter(Meter):
     def _is_first_saver(self, part: Part, block: Block) -> bool:
         return self._savers.get(block) == part._replace(backward=False)
 
-    def _tally(self, part: Part) -> Tally:
+    def _tally(self, part: Part) -> PassCounts:
         return (self._units if part.unit else self.glue)[part.segment]
 
     def _direction(self, part: Part) -> Direction:

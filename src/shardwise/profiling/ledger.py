@@ -1,7 +1,7 @@
-"""Following tensors' memory from when it is allocated until it is freed."""
+"""Seeing every operator that runs, and following each tensor's memory until it is freed."""
 
 import weakref
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch_compat import DispatchMode
 from shardwise.data.tree import tensors_in
+
+
+class Observer(DispatchMode):
+    """Calls `see(operator, args, kwargs, result)` after each."""
+
+    def __init__(self, see: Callable[[Any, tuple[Any, ...], dict[str, Any], Any], object]) -> None:
+        super().__init__()
+        self._see = see
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func.namespace != "prim":  # A fake tensor that is asked for its device.
+            self._see(func, args, kwargs or {}, result)
+        return result
 
 
 @dataclass(eq=False)

@@ -9,8 +9,8 @@ from statistics import median
 
 import torch
 
-from shardwise.comm.groups import Group, Groups
-from shardwise.comm.world import World
+from shardwise.distributed.groups import Group, Groups
+from shardwise.distributed.world import World
 from shardwise.profiling.capacity import free_bytes, usable_cores
 from shardwise.profiling.clock import seconds_of
 from shardwise.spec.cluster import Curve, Link
@@ -56,7 +56,9 @@ def _measure(world: World, name: str, sets: Sequence[Sequence[int]], senders: in
         group = groups.among(sets)
         message, busy_seconds = _long_message(world, group, devices, effort)
         taken = None if free_before is None else free_before - free_bytes(world.device, 1)
-        communicator_bytes = None if taken is None else max(0, *world.exchange("measure links", taken))
+        communicator_bytes = (
+            None if taken is None else max(0, *world.all_gather_object("measure links", taken))
+        )
         pair = group if devices == 2 else groups.among(pairs)
         sizes = _sizes(message.numel(), devices, effort)
         part = (devices - 1) / devices
@@ -85,7 +87,7 @@ def _long_message(world: World, group: Group, devices: int, effort: _Effort) -> 
         message = torch.zeros(items, device=world.device)
         mine = [_wall_and_busy_seconds(world, group, message) for _ in range(3)]
         # The first pays for buffers, and spends any burst that a rate limiter had saved up.
-        everyone = world.exchange("measure links", min(mine[1:]))
+        everyone = world.all_gather_object("measure links", min(mine[1:]))
         if (
             max(wall for wall, _ in everyone) >= effort.long_seconds
             or 2 * message.nbytes > effort.largest_bytes
@@ -132,7 +134,7 @@ def _time_sizes(
         action = partial(operate, message[:items])
         repeats = effort.repeats if items >= sizes[-1] // 4 else 2 * effort.repeats + 1
         mine[items] = median(seconds_of(action, world.device, queued) for _ in range(repeats))
-    everyone = world.exchange("measure links", mine)
+    everyone = world.all_gather_object("measure links", mine)
     descending = (max(seconds[items] for seconds in everyone) for items in reversed(sizes))
     # Noise only ever adds time, so no message is charged more than a larger one.
     return list(accumulate(descending, min))[::-1]

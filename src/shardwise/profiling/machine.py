@@ -1,20 +1,22 @@
-"""The machine at hand as a `Cluster`."""
+"""Measuring the devices at hand, as a `Cluster`."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from weakref import WeakKeyDictionary
 
 import torch
 
-from shardwise.comm.world import World
+from shardwise.distributed.world import World
 from shardwise.profiling.capacity import free_bytes
+from shardwise.profiling.clock import seconds_of
 from shardwise.profiling.links import measure_links
-from shardwise.profiling.rates import copy_bytes_per_second, matmul_flops
 from shardwise.spec.cluster import Cluster, Device, Link
 from shardwise.spec.profile import Profile
 
+_LARGEST_SIDE = 8192
 _RATES = ("fp32_flops", "bf16_flops", "fp16_flops", "memory_bytes_per_second")
 _NOISE_RATIO = 1.3
 _LEAST_ROOM_BYTES = 2**18
@@ -23,6 +25,32 @@ _MEMORY_NOISE_RATIO = 1.1
 _last_seen: WeakKeyDictionary[World, tuple[list[Device], tuple[Link | None, Link | None]]] = (
     WeakKeyDictionary()
 )
+
+
+def matmul_flops(
+    device: torch.device, dtype: torch.dtype, *, thorough: bool, room_bytes: int
+) -> float | None:
+    """The rate reached on the first square product that is long enough to time. None without `dtype`."""
+    if dtype == torch.bfloat16 and device.type == "cuda" and not torch.cuda.is_bf16_supported(False):
+        return None
+    enough_seconds, repeats = (0.02, 7) if thorough else (0.0005, 2)
+    side = 64
+    while True:
+        left = torch.linspace(-1, 1, side * side, device=device).to(dtype).view(side, side)
+        multiply = partial(torch.mm, left, left.t(), out=torch.empty_like(left))
+        seconds = min(seconds_of(multiply, device) for _ in range(2))
+        next_bytes = 3 * 4 * (2 * side) ** 2
+        if seconds >= enough_seconds or side >= _LARGEST_SIDE or next_bytes > room_bytes:
+            return 2 * side**3 / median([seconds, *(seconds_of(multiply, device) for _ in range(repeats))])
+        side *= 2
+
+
+def copy_bytes_per_second(device: torch.device, *, thorough: bool, room_bytes: int) -> float:
+    """By the size of one tensor. The two together are meant to overflow the processor's cache."""
+    wanted_bytes = 256 * 2**20 if thorough or device.type == "cuda" else 24 * 2**20
+    source = torch.ones(max(2**16, min(wanted_bytes, room_bytes // 2)) // 4, device=device)
+    copy = partial(source.clone().copy_, source)
+    return source.nbytes / median(seconds_of(copy, device) for _ in range(7 if thorough else 3))
 
 
 def measure_cluster(
@@ -39,7 +67,7 @@ def measure_cluster(
     seen. `thorough` takes seconds instead of a fraction of one, for figures worth keeping in a file.
     """
     own_bytes = free_bytes(world.device, world.hosts.count(world.hosts[world.rank]))
-    memory_bytes = world.exchange("measure memory", own_bytes)
+    memory_bytes = world.all_gather_object("measure memory", own_bytes)
     room_bytes = min(memory_bytes) // 4
     if profile is not None:
         room_bytes = min(room_bytes, max(_LEAST_ROOM_BYTES, 2 * _largest_message_bytes(profile)))
@@ -66,7 +94,7 @@ def device_name(device: torch.device) -> str:
 def _largest_message_bytes(profile: Profile) -> int:
     activations = [segment.entry_bytes for segment in profile.segments]
     activations += (exchange.whole_bytes for segment in profile.segments for exchange in segment.exchanges)
-    weight_bytes = sum(weight.bytes for weight in profile.structure.weights)
+    weight_bytes = sum(parameter.bytes for parameter in profile.structure.parameters)
     return max(weight_bytes, *(int(size.at(profile.example_rows)) for size in activations))
 
 

@@ -3,22 +3,29 @@
 from contextlib import ExitStack
 from dataclasses import replace
 
-from shardwise.comm.world import World
+from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.data.batch import count_rows
+from shardwise.distributed.world import World
 from shardwise.model.out_of_memory import shortage_explained
-from shardwise.model.splits import Splits
-from shardwise.model.survey import Survey
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
-from shardwise.profiling.assembly import Costs, assemble
 from shardwise.profiling.cache import entry_name, read_costs, write_costs
 from shardwise.profiling.capacity import free_bytes
-from shardwise.profiling.machine import device_name
+from shardwise.profiling.machine import copy_bytes_per_second, device_name
 from shardwise.profiling.piecewise import Piecewise
-from shardwise.profiling.rates import copy_bytes_per_second
-from shardwise.profiling.segments import count_segments
-from shardwise.profiling.speeds import is_clearly_longer, measure_speeds, rows_to_compare
-from shardwise.profiling.stopwatch import LAPS_PER_SEGMENT, Laps, forward_seconds
-from shardwise.profiling.timing import all_cores_speedup, microbatch_sizes, time_sizes, typical
+from shardwise.profiling.segments import Costs, assemble, count_segments
+from shardwise.profiling.timing import (
+    LAPS_PER_SEGMENT,
+    Laps,
+    all_cores_speedup,
+    forward_seconds,
+    is_clearly_longer,
+    measure_speeds,
+    microbatch_sizes,
+    rows_to_compare,
+    time_sizes,
+    typical,
+)
 from shardwise.profiling.update import Update
 from shardwise.spec.profile import Profile, SegmentTime, Timings
 from shardwise.spec.structure import Structure
@@ -33,8 +40,8 @@ _SLIGHT_MOVED_BYTES = 2e8
 
 def measure_profile(
     workload: Workload,
-    survey: Survey,
-    splits: Splits,
+    analysis: ModelAnalysis,
+    tp_plan: TensorParallelPlan,
     world: World,
     memory_limit_bytes: int | None,
     cache: bool,
@@ -46,29 +53,31 @@ def measure_profile(
     `pinned` says that the user chose the degrees. A slight model is then only counted: no time could change
     its plan by as much as taking that time costs.
     """
-    if survey.fused and not workload.is_fused:
-        workload.fuse_units()
-    setting = world.exchange("profile", device_name(world.device)), world.hosts, memory_limit_bytes
-    name = entry_name(workload, survey, splits, setting) if cache and world.rank == 0 else None
+    if analysis.fused and not workload.is_merged:
+        workload.merge_units()
+    setting = world.all_gather_object("profile", device_name(world.device)), world.hosts, memory_limit_bytes
+    name = entry_name(workload, analysis, tp_plan, setting) if cache and world.rank == 0 else None
     stored = read_costs(name) if name else None
     with ExitStack() as stack, shortage_explained():
         world.together("profile", lambda: stack.enter_context(workload.probing()))
-        piecewise = Piecewise(workload, survey.structure)
-        costs = world.from_main("count the model", lambda: stored or _count(piecewise, survey, splits))
+        piecewise = Piecewise(workload, analysis.structure)
+        costs = world.run_on_rank0("count the model", lambda: stored or _count(piecewise, analysis, tp_plan))
         is_untimed = pinned and _is_slight(costs, count_rows(workload.example))
         speeds: Speeds | None = (1.0,) * world.size
         if not is_untimed:
             speeds = _check(piecewise, world, costs.timings) if costs.timings else None
         if speeds is None:
-            costs, speeds = _time(piecewise, survey.structure, costs, world, memory_limit_bytes)
+            costs, speeds = _time(piecewise, analysis.structure, costs, world, memory_limit_bytes)
     if name and costs != stored:
         write_costs(name, costs)
-    return assemble(workload, survey, splits, replace(costs, timings=None) if is_untimed else costs), speeds
+    return assemble(
+        workload, analysis, tp_plan, replace(costs, timings=None) if is_untimed else costs
+    ), speeds
 
 
-def _count(piecewise: Piecewise, survey: Survey, splits: Splits) -> Costs:
+def _count(piecewise: Piecewise, analysis: ModelAnalysis, tp_plan: TensorParallelPlan) -> Costs:
     update = Update(piecewise.workload)
-    return Costs(count_segments(piecewise, survey.structure, splits), update.cost(), update.note)
+    return Costs(count_segments(piecewise, analysis.structure, tp_plan), update.cost(), update.note)
 
 
 def _is_slight(costs: Costs, rows: int) -> bool:
@@ -94,11 +103,11 @@ def _time(
     piecewise: Piecewise, structure: Structure, costs: Costs, world: World, limit_bytes: int | None
 ) -> tuple[Costs, Speeds]:
     own_bytes = free_bytes(world.device, world.hosts.count(world.hosts[world.rank]))
-    room_bytes = min(world.exchange("profile", min(own_bytes, limit_bytes or own_bytes)))
+    room_bytes = min(world.all_gather_object("profile", min(own_bytes, limit_bytes or own_bytes)))
     own_laps = time_sizes(
         piecewise, world, microbatch_sizes(piecewise, structure, costs.segments, room_bytes)
     )
-    weight_bytes = sum(weight.bytes for weight in structure.weights)
+    weight_bytes = sum(parameter.bytes for parameter in structure.parameters)
     everyone = world.together(
         "time the update", lambda: (own_laps, _time_update(piecewise.workload, weight_bytes, room_bytes))
     )
@@ -111,7 +120,7 @@ def _time(
     per_byte, per_tensor, copy_rate = typical([update for _, update in fastest])
     speedup = 1.0
     if not _is_slight(costs, count_rows(piecewise.workload.example)):
-        speedup = world.from_main("time all cores", lambda: all_cores_speedup(piecewise, own_laps))
+        speedup = world.run_on_rank0("time all cores", lambda: all_cores_speedup(piecewise, own_laps))
     timings = Timings(
         rows=tuple(laps_by_rows),
         segments=tuple(map(_segment_times, laps_by_rows.values())),

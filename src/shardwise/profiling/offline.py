@@ -8,23 +8,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.data.random_state import random_state_kept
+from shardwise.analysis.analyse import ModelAnalysis, analyse
+from shardwise.analysis.tensor.find import plan_tensor_parallel
+from shardwise.data.rng_state import rng_state_kept
 from shardwise.errors import InputError, ShardwiseError
-from shardwise.model.optimizers import optimizer_refusals
-from shardwise.model.pairs import find_splits
-from shardwise.model.splits import Splits
-from shardwise.model.survey import Survey, survey
+from shardwise.model.optimizer import optimizer_refusals
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Count, Loss, Workload
-from shardwise.profiling.as_on_gpu import AsOnGpu
-from shardwise.profiling.assembly import Costs, assemble
 from shardwise.profiling.capacity import free_bytes
-from shardwise.profiling.fakes import faked
+from shardwise.profiling.fake_device import AsOnGpu, faked
 from shardwise.profiling.piecewise import Piecewise
-from shardwise.profiling.segments import count_segments
+from shardwise.profiling.segments import Costs, assemble, count_segments
 from shardwise.profiling.update import Update
 from shardwise.spec.precision import Precision
 from shardwise.spec.profile import Profile, Segment
-from shardwise.spec.sizes import format_bytes
+from shardwise.spec.quantities import format_bytes
 
 _HOST = torch.device("cpu")
 _UNCHECKED = (
@@ -61,38 +59,40 @@ def _counted(workload: Workload) -> Profile:
     notes = [_UNCHECKED]
     try:
         with faked(workload) as fake_workload:
-            surveyed, splits, segments = _count(fake_workload)
+            analysed, tp_plan, segments = _count(fake_workload)
     except ShardwiseError:
         raise
     except Exception as error:
         _check_room(workload, error)
-        surveyed = None
-    if surveyed is None:  # Outside the handler, so that a fault in the user's code is shown once.
-        surveyed, splits, segments = _count(workload)
+        analysed = None
+    if analysed is None:  # Outside the handler, so that a fault in the user's code is shown once.
+        analysed, tp_plan, segments = _count(workload)
         notes.append(
             "The model's code looks at values, so other data may cost more or less than the example."
         )
-    with random_state_kept(_HOST):
+    with rng_state_kept(_HOST):
         update = Update(workload, foreach=True)
         costs = Costs(segments, update.cost(), update.note)
         refusals = optimizer_refusals(workload.optimizer, _HOST)
-    surveyed = replace(surveyed, refusals=surveyed.refusals | refusals, notes=(*surveyed.notes, *notes))
-    return assemble(workload, surveyed, splits, costs)
+    analysed = replace(analysed, refusals=analysed.refusals | refusals, notes=(*analysed.notes, *notes))
+    return assemble(workload, analysed, tp_plan, costs)
 
 
-def _count(workload: Workload) -> tuple[Survey, Splits, tuple[Segment, ...]]:
+def _count(workload: Workload) -> tuple[ModelAnalysis, TensorParallelPlan, tuple[Segment, ...]]:
     with AsOnGpu():
-        surveyed = survey(workload, values=False)
-        assert surveyed.trace is not None
-        splits = find_splits(workload, surveyed.trace, check_degree=None)
+        analysed = analyse(workload, values=False)
+        assert analysed.trace is not None
+        tp_plan = plan_tensor_parallel(workload, analysed.trace, check_degree=None)
         with workload.probing():
-            segments = count_segments(Piecewise(workload, surveyed.structure), surveyed.structure, splits)
-    return surveyed, splits, segments
+            segments = count_segments(Piecewise(workload, analysed.structure), analysed.structure, tp_plan)
+    return analysed, tp_plan, segments
 
 
 def _check_room(workload: Workload, error: Exception) -> None:
     """Real values need a unit's weights with their gradients and 16-bit copies, and as much again beside."""
-    unit_bytes = (sum(weight.nbytes for weight in unit.parameters()) for unit in workload.units.values())
+    unit_bytes = (
+        sum(parameter.nbytes for parameter in unit.parameters()) for unit in workload.units.values()
+    )
     needed_bytes, room_bytes = 5 * max(unit_bytes), free_bytes(_HOST, 1)
     if needed_bytes > room_bytes:
         raise InputError(

@@ -15,17 +15,79 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from shardwise.analysis.device_asserts import asserts_on_host
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.tree import map_tensors, tensors_in, with_tensors
-from shardwise.model.device_asserts import asserts_on_host
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.outline import first_places
 from shardwise.model.workload import Workload
-from shardwise.profiling.splices import loose, seed
 from shardwise.spec.structure import Structure
 
+Label = TypeVar("Label")
+_GRADIENT_VALUE = 1e-3
 _ROWS_SEARCHED = 8
+
+
+def loose(tree: Any, anchor: Tensor) -> Any:
+    """`tree` with the same memory and no history. Its gradients are computed, on the way to `anchor`.
+
+    A detached leaf would not do: autograd refuses to write one in place.
+    """
+    made: dict[int, Tensor] = {}  # Layers test `query is key`.
+
+    def cut(tensor: Tensor) -> Tensor:
+        if tensor.requires_grad and id(tensor) not in made:
+            made[id(tensor)] = _Loose.apply(anchor, [tensor])
+        return made.get(id(tensor), tensor)
+
+    with torch.enable_grad():
+        return map_tensors(cut, tree)
+
+
+def seed(
+    tensors: Sequence[Tensor], begin: Callable[[Label | None, Sequence[Tensor]], None], label: Label
+) -> list[Tensor]:
+    """A scalar whose backward gives `tensors` gradients; none if they need none. It keeps none alive.
+
+    `begin` is called with None before the gradients are made, and with `label` after.
+    """
+    wanting = list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
+    with torch.enable_grad():
+        return [_Seed.apply(begin, label, *wanting)] if wanting else []
+
+
+class _Loose(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, anchor: Tensor, hidden_from_autograd: list[Tensor]) -> Tensor:
+        context.set_materialize_grads(False)
+        return hidden_from_autograd[0].detach()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+class _Seed(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, begin: Callable[..., None], label: object, *tensors: Tensor) -> Tensor:
+        context.begin, context.label = begin, label
+        context.forms = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+        return tensors[0].new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(context: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        context.begin(None, ())
+        gradients = [_filled(incoming[0], *form) for form in context.forms]
+        context.begin(context.label, gradients)
+        return None, None, *gradients
+
+
+def _filled(like: Tensor, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Dense, with its dimensions in the order of `strides`, as a real gradient has them."""
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
+    dense = like.new_full([shape[dim] for dim in order], _GRADIENT_VALUE, dtype=dtype)
+    return dense.permute([order.index(dim) for dim in range(len(shape))])
 
 
 class Part(NamedTuple):
@@ -70,8 +132,10 @@ class Piecewise:
     def __init__(self, workload: Workload, structure: Structure) -> None:
         self.workload = workload
         self.calls = structure.calls
-        self.weights = workload.weights
-        self.shared_weights = [each.name for each in structure.weights if each.unit is None and each.segments]
+        self.parameters = workload.parameters
+        self.shared_weights = [
+            each.name for each in structure.parameters if each.unit is None and each.segments
+        ]
         self.unit_weights = _weights_by_unit(workload, structure, set(self.shared_weights))
         self.careful = False
         """Passes take no short cuts, because the units hand things to one another on the side."""
@@ -119,7 +183,7 @@ class _Pass:
     def __init__(self, owner: Piecewise, meter: Meter, backward: bool) -> None:
         self._workload = owner.workload
         self._calls = owner.calls
-        self._weights = owner.weights
+        self._parameters = owner.parameters
         self._shared_weights = owner.shared_weights
         self._unit_weights = owner.unit_weights
         self._careful = owner.careful
@@ -197,14 +261,16 @@ class _Pass:
     def _differentiate(self, seeds: list[Tensor], anchor: Tensor, weight_names: list[str]) -> None:
         if not seeds or not self._backward:
             return
-        weights = [weight for name in weight_names if (weight := self._weights[name]).requires_grad]
+        parameters = [
+            parameter for name in weight_names if (parameter := self._parameters[name]).requires_grad
+        ]
         # Naming the inputs keeps autograd out of any other graph that these tensors touch.
-        inputs = None if self._careful else [anchor, *weights]
-        _take_gradients(weights)
+        inputs = None if self._careful else [anchor, *parameters]
+        _take_gradients(parameters)
         with torch.autocast(self._workload.device.type, enabled=False):
             torch.autograd.backward(seeds, inputs=inputs, retain_graph=self._careful)
         self._meter.begin(None)
-        self._meter.differentiated(_take_gradients(weights))
+        self._meter.differentiated(_take_gradients(parameters))
 
     def _save(self, tensor: Tensor) -> tuple[Tensor, object]:
         token = self._meter.saved(tensor)
@@ -244,21 +310,21 @@ def _most_padded_row(example: Any) -> int:
 
 def _weights_by_unit(workload: Workload, structure: Structure, shared: set[str]) -> dict[str, list[str]]:
     """A unit's own weights, even those that the survey did not reach, and any that it alone borrows."""
-    names = {weight: name for name, weight in workload.weights.items()}
+    names = {parameter: name for name, parameter in workload.parameters.items()}
     found = {
-        unit: {names[weight] for weight in module.parameters() if weight in names}
+        unit: {names[parameter] for parameter in module.parameters() if parameter in names}
         for unit, module in workload.units.items()
     }
-    for weight in structure.weights:
-        if weight.unit is not None:
-            found[weight.unit].add(weight.name)
-    return {unit: sorted(weights - shared) for unit, weights in found.items()}
+    for parameter in structure.parameters:
+        if parameter.unit is not None:
+            found[parameter.unit].add(parameter.name)
+    return {unit: sorted(parameters - shared) for unit, parameters in found.items()}
 
 
-def _take_gradients(weights: Sequence[Tensor]) -> list[Tensor]:
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
-    for weight in weights:
-        weight.grad = None
+def _take_gradients(parameters: Sequence[Tensor]) -> list[Tensor]:
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    for parameter in parameters:
+        parameter.grad = None
     return gradients
 
 

@@ -1,23 +1,27 @@
-"""From counts at two microbatch sizes to each segment's cost at any size."""
+"""From counts at two microbatch sizes to each segment's cost at any size, and from there to a `Profile`."""
 
 from collections import Counter as Multiset
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from shardwise.data.batch import count_rows
+from shardwise.analysis.analyse import ModelAnalysis
+from shardwise.data.batch import batch_bytes, count_rows, resize_rows
 from shardwise.model.out_of_memory import unless_out_of_memory
-from shardwise.model.splits import Splits
-from shardwise.profiling.counter import Counter, Crossing, Direction, Tally
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
+from shardwise.model.workload import Workload
+from shardwise.profiling.counter import Counter, Crossing, Direction, PassCounts
 from shardwise.profiling.kernels import Kernel
 from shardwise.profiling.piecewise import Piecewise
-from shardwise.spec.profile import ByRows, Operator, Segment, Work
+from shardwise.spec.profile import ByRows, Operator, OptimizerCost, Profile, Segment, Timings, Work
 from shardwise.spec.structure import Cut, Structure
 
 
-def count_segments(piecewise: Piecewise, structure: Structure, splits: Splits) -> tuple[Segment, ...]:
+def count_segments(
+    piecewise: Piecewise, structure: Structure, tp_plan: TensorParallelPlan
+) -> tuple[Segment, ...]:
     def count(rows: int) -> Counter:
-        return piecewise.run(rows, lambda: Counter(piecewise.workload.model, splits))
+        return piecewise.run(rows, lambda: Counter(piecewise.workload.model, tp_plan))
 
     # One row is a poor sample: many reshapes that copy at any other size are views there.
     rows = max(2, structure.min_rows)
@@ -30,7 +34,7 @@ def count_segments(piecewise: Piecewise, structure: Structure, splits: Splits) -
             fit.work(small.glue[index], large.glue[index]),
             fit.crossing_bytes(cut, lambda tensor: tensor.bytes),
             fit.crossing_bytes(cut, lambda tensor: tensor.gradient_bytes),
-            splits.exchanges(index),
+            tp_plan.exchanges(index),
             fit.crossing_bytes(cut, lambda tensor: tensor.saved_bytes),
         )
         for index, cut in enumerate(structure.cuts)
@@ -51,8 +55,8 @@ class _Fit:
         self._far_rows = max(example_rows, large.rows)
         self._directions: dict[tuple[int, int], tuple[tuple[Operator, ...], ByRows]] = {}
 
-    def work(self, small: Tally, large: Tally) -> Work:
-        def fit(figure: Callable[[Tally], int]) -> ByRows:
+    def work(self, small: PassCounts, large: PassCounts) -> Work:
+        def fit(figure: Callable[[PassCounts], int]) -> ByRows:
             return self._line(figure(small), figure(large))
 
         forward, forward_scratch = self._direction(small.forward, large.forward)
@@ -120,4 +124,40 @@ def _spread(kernels: list[Kernel], over: list[Kernel]) -> Kernel:
     return over[0]._replace(
         flops=sum(kernel.flops for kernel in kernels) / len(over),
         moved_bytes=sum(kernel.moved_bytes for kernel in kernels) // len(over),
+    )
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The part of a profile that takes time to find."""
+
+    segments: tuple[Segment, ...]
+    optimizer: OptimizerCost
+    optimizer_note: str | None
+    timings: Timings | None = None
+
+
+def assemble(
+    workload: Workload, analysis: ModelAnalysis, tp_plan: TensorParallelPlan, costs: Costs
+) -> Profile:
+    rows = count_rows(workload.example)
+    one_row_bytes = batch_bytes(resize_rows(workload.example, 1))
+    buffers = {buffer for module in (workload.model, *workload.frozen) for buffer in module.buffers()}
+    frozen = {parameter for module in workload.frozen for parameter in module.parameters()}
+    frozen -= set(workload.model.parameters())
+    with workload.training_setup():
+        frozen_bytes = sum(each.numel() * workload.policy.compute_dtype(each).itemsize for each in frozen)
+    return Profile(
+        model=type(workload.model).__name__,
+        structure=analysis.structure,
+        segments=costs.segments,
+        optimizer=costs.optimizer,
+        precision=workload.precision,
+        example_rows=rows,
+        batch_bytes=line(1, one_row_bytes, rows, batch_bytes(workload.example)),
+        constant_bytes=frozen_bytes + sum(buffer.numel() * buffer.element_size() for buffer in buffers),
+        tensor_split=tp_plan.summary,
+        refusals=analysis.refusals,
+        notes=(*analysis.notes, *filter(None, [costs.optimizer_note])),
+        timings=costs.timings,
     )

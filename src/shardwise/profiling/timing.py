@@ -1,26 +1,106 @@
-"""Timing a model at a few microbatch sizes, on all ranks at once, as they will train."""
+"""Timing a model at a few microbatch sizes, on all ranks at once, and finding the slower ranks."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from functools import partial
-from statistics import median, median_low
+from itertools import pairwise
+from statistics import fmean, median, median_low
 
 import torch
+from torch import Tensor
 
-from shardwise.comm.world import World
 from shardwise.data.batch import count_rows
+from shardwise.distributed.world import World
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.profiling.capacity import usable_cores
-from shardwise.profiling.piecewise import Piecewise
-from shardwise.profiling.stopwatch import Laps, time_pass
+from shardwise.profiling.clock import Mark, mark, seconds_between
+from shardwise.profiling.piecewise import Meter, Part, Piecewise
 from shardwise.spec.profile import Segment
 from shardwise.spec.structure import Structure
 
+Laps = list[float]
+"""The fields of every segment's `SegmentTime`, one segment after another."""
+LAPS_PER_SEGMENT = 4
+_CLEAR_RATIO = 1.25
+_CLEAR_SECONDS = 0.01
+_ENOUGH_SECONDS = 0.15
+# One pass clears most jobs. The later windows span many of a scheduler's time slices.
+_WINDOWS_SECONDS = (0.0, 0.1, 0.2, 0.2, 0.2)
 _BUDGET_STEPS = 3
 _LEAST_BUDGET_SECONDS = 0.05
 _MOST_BUDGET_SECONDS = 30.0
 _LONGEST_PASS_SECONDS = 5.0
 _MOST_ROUNDS = 7
+
+
+def time_pass(piecewise: Piecewise, rows: int, *, backward: bool = True) -> Laps:
+    stopwatch = piecewise.run(rows, lambda: _Stopwatch(piecewise.workload.device), backward=backward)
+    return stopwatch.laps(len(piecewise.calls))
+
+
+def forward_seconds(laps: Laps) -> float:
+    return sum(laps[::2])
+
+
+class _Stopwatch(Meter):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self._marks: list[tuple[Part | None, Mark]] = []
+
+    def begin(self, part: Part | None, gradients: Sequence[Tensor] = ()) -> None:
+        self._marks.append((part, mark(self._device)))
+
+    def laps(self, segments: int) -> Laps:
+        seconds: dict[Part | None, float] = defaultdict(float)
+        for (part, start), (_, stop) in pairwise(self._marks):
+            seconds[part] += seconds_between(start, stop)
+        return [
+            seconds[Part(self.repeats.get(segment, segment) if unit else segment, unit, backward)]
+            for segment in range(segments)
+            for unit in (True, False)
+            for backward in (False, True)
+        ]
+
+
+def rows_to_compare(forward_seconds_by_rows: Mapping[int, float]) -> int:
+    """The fewest rows that take long enough to tell ranks apart."""
+    enough = (rows for rows, seconds in forward_seconds_by_rows.items() if seconds >= _ENOUGH_SECONDS)
+    return min(enough, default=max(forward_seconds_by_rows))
+
+
+def measure_speeds(piecewise: Piecewise, world: World, rows: int) -> tuple[tuple[float, ...], float]:
+    """Each rank's speed, and the quickest forward that was seen. All ranks call it, and get the same.
+
+    A speed is exactly 1 unless the rank was clearly behind in every round, so noise leaves plans even.
+    """
+    slow = set(range(world.size))
+    rounds = []
+    for window_seconds in _WINDOWS_SECONDS:
+        seconds = world.together("compare ranks", partial(_mean_seconds, piecewise, rows, window_seconds))
+        rounds.append(seconds)
+        slow = {rank for rank in slow if is_clearly_longer(seconds[rank], min(seconds))}
+        if not slow:
+            break
+    speeds = (
+        round(median(min(seconds) / seconds[rank] for seconds in rounds), 3) if rank in slow else 1.0
+        for rank in range(world.size)
+    )
+    return tuple(max(speed, 0.001) for speed in speeds), min(map(min, rounds))
+
+
+def is_clearly_longer(seconds: float, than_seconds: float) -> bool:
+    return seconds > max(than_seconds * _CLEAR_RATIO, than_seconds + _CLEAR_SECONDS)
+
+
+def _mean_seconds(piecewise: Piecewise, rows: int, window_seconds: float) -> float:
+    """All ranks work through the whole window, so that none has the machine to itself."""
+    stop = time.perf_counter() + window_seconds
+    passes: list[float] = []
+    while not passes or time.perf_counter() < stop:
+        passes.append(forward_seconds(time_pass(piecewise, rows, backward=False)))
+    return fmean(passes)
 
 
 def microbatch_sizes(
@@ -33,7 +113,9 @@ def microbatch_sizes(
     while rows > structure.min_rows:
         sizes.add(rows)
         rows = -(-rows // 4)
-    weight_bytes = {weight.name: weight.bytes * (1 + weight.trainable) for weight in structure.weights}
+    weight_bytes = {
+        parameter.name: parameter.bytes * (1 + parameter.trainable) for parameter in structure.parameters
+    }
     shared_bytes, *unit_bytes = (
         sum(weight_bytes[name] for name in names)
         for names in (piecewise.shared_weights, *piecewise.unit_weights.values())

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.data.tree import tensors_in
-from shardwise.model.optimizers import fused, twin_of
+from shardwise.model.optimizer import fused, twin_of
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.workload import Workload
 from shardwise.profiling.clock import seconds_of
-from shardwise.profiling.ledger import Ledger, levels
-from shardwise.profiling.observer import Observer
+from shardwise.profiling.ledger import Ledger, Observer, levels
 from shardwise.spec.profile import OptimizerCost
 
 _SAMPLES = 4
@@ -35,10 +34,10 @@ class Update:
             groups = [dict(group) for group in workload.optimizer.param_groups]
         # Groups may differ, so each sample stands for an equal part of the trainable bytes.
         trained = [
-            (group, weight.shape, workload.master_type(weight))
+            (group, parameter.shape, workload.master_type(parameter))
             for group in groups
-            for weight in group["params"]
-            if weight.requires_grad
+            for parameter in group["params"]
+            if parameter.requires_grad
         ]
         trained.sort(key=lambda each: prod(each[1]))
         ends = list(accumulate(prod(shape) * dtype.itemsize for _, shape, dtype in trained))
@@ -65,16 +64,16 @@ class Update:
             (_SMALL_SIDE,) * 2 if len(shape) > 1 else (_SMALL_SIDE**2,) for _, shape, _ in self._samples
         ]
         twin = self._twin(shapes, copies=2)
-        weights = [weight for group in twin.param_groups for weight in group["params"]]
+        parameters = [parameter for group in twin.param_groups for parameter in group["params"]]
         few_bytes, more_bytes = _scratch_bytes(twin), _scratch_bytes(self._twin(shapes, copies=4))
         state = [tensor for tensor in tensors_in(list(twin.state.values())) if tensor.numel() > 1]
-        weight_bytes = sum(weight.nbytes for weight in weights)
+        weight_bytes = sum(parameter.nbytes for parameter in parameters)
         all_at_once = more_bytes > 1.5 * few_bytes > 0
         at_once = 2 if all_at_once else 1  # One group's weights.
         return OptimizerCost(
             self._name,
             state_ratio=sum(tensor.nbytes for tensor in state) / weight_bytes,
-            scratch_ratio=round(few_bytes / (at_once * max(weight.nbytes for weight in weights)), 1),
+            scratch_ratio=round(few_bytes / (at_once * max(parameter.nbytes for parameter in parameters)), 1),
             updates_all_at_once=all_at_once,
         )
 
@@ -106,9 +105,9 @@ class Update:
         return twin_of(self._optimizer, groups)
 
     def _weight(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        weight = nn.Parameter(torch.full(tuple(shape), 0.1, dtype=dtype, device=self._device))
-        weight.grad = torch.full_like(weight, 0.01)
-        return weight
+        parameter = nn.Parameter(torch.full(tuple(shape), 0.1, dtype=dtype, device=self._device))
+        parameter.grad = torch.full_like(parameter, 0.01)
+        return parameter
 
 
 def _scratch_bytes(twin: Optimizer) -> int:

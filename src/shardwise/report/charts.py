@@ -8,16 +8,15 @@ from xml.etree.ElementTree import Element
 
 from shardwise.report import wording
 from shardwise.report.markup import Child, tag
-from shardwise.spec.plan import Plan, Span
-from shardwise.spec.scaling import Scaling
-from shardwise.spec.sizes import format_seconds
+from shardwise.spec.plan import Plan, Scaling, Span
+from shardwise.spec.quantities import format_seconds
 
 _WIDTH = 1000
 _LEFT = 76
 _RIGHT = _WIDTH - 36
 
 
-class Piece(NamedTuple):
+class BarPart(NamedTuple):
     """One part of a stacked bar."""
 
     style: str
@@ -25,7 +24,7 @@ class Piece(NamedTuple):
     tip: str
 
 
-def stacked_bar(pieces: Sequence[Piece], full: float, limit: float | None = None) -> Element:
+def stacked_bar(pieces: Sequence[BarPart], full: float, limit: float | None = None) -> Element:
     """A bar that stretches to its cell, which stands for `full`. `limit` is marked by a line."""
     shapes: list[Child] = []
     if limit is not None:

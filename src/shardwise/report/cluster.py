@@ -5,7 +5,7 @@ from collections import Counter
 from shardwise.report import wording
 from shardwise.report.text import add_row, open_console, plain, table
 from shardwise.spec.cluster import Cluster, Curve
-from shardwise.spec.sizes import counted, format_bytes, format_seconds
+from shardwise.spec.quantities import counted, format_bytes, format_seconds
 
 
 def print_cluster(cluster: Cluster) -> None:

@@ -3,9 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from shardwise.spec.plan import Plan
+from shardwise.spec.plan import Plan, Scaling, ScalingPoint
 from shardwise.spec.plan_file import plan_to_json
-from shardwise.spec.scaling import Scaling, ScalingPoint
 
 
 def plan_document(plan: Plan, scaling: Scaling | None) -> dict[str, Any]:

@@ -5,11 +5,10 @@ from importlib.resources import files
 from xml.etree.ElementTree import Element, tostring
 
 from shardwise.report import charts, wording
-from shardwise.report.charts import Piece
+from shardwise.report.charts import BarPart
 from shardwise.report.markup import Child, tag
-from shardwise.spec.plan import MemorySplit, Plan
-from shardwise.spec.scaling import Scaling
-from shardwise.spec.sizes import counted, format_bytes, format_seconds
+from shardwise.spec.plan import MemorySplit, Plan, Scaling
+from shardwise.spec.quantities import counted, format_bytes, format_seconds
 
 _TIME_PARTS = {name: name for name in ("compute", "update", "communication", "bubble")}
 _MEMORY_PARTS = {
@@ -103,7 +102,7 @@ def _layouts(plan: Plan) -> Element:
 
 def _time_bar(plan: Plan, full_seconds: float) -> Element:
     seconds = {part: getattr(plan.time, f"{part}_seconds") for part in _TIME_PARTS}
-    pieces = [Piece(part, value, f"{part} {format_seconds(value)}") for part, value in seconds.items()]
+    pieces = [BarPart(part, value, f"{part} {format_seconds(value)}") for part, value in seconds.items()]
     bar = charts.stacked_bar(pieces, max(full_seconds, plan.step_seconds))
     return tag("div", bar, class_="off-scale") if plan.step_seconds > full_seconds else bar
 
@@ -130,7 +129,7 @@ def _memory(plan: Plan) -> Element:
 def _memory_bar(device: MemorySplit, full_bytes: int) -> Element:
     sizes = {part: getattr(device, f"{part}_bytes") for part in _MEMORY_PARTS}
     pieces = [
-        Piece(part, size, f"{_MEMORY_PARTS[part]} {format_bytes(size)}") for part, size in sizes.items()
+        BarPart(part, size, f"{_MEMORY_PARTS[part]} {format_bytes(size)}") for part, size in sizes.items()
     ]
     return charts.stacked_bar(pieces, full_bytes, device.limit_bytes)
 
@@ -152,9 +151,9 @@ def _cuts(plan: Plan) -> Element:
             [f"{index}: ", tag("code", wording.stage_units(stage))],
             charts.stacked_bar(
                 [
-                    Piece("room", stage.start, "earlier stages"),
-                    Piece("compute", stage.stop - stage.start, counted(stage.stop - stage.start, "unit")),
-                    Piece("room", calls - stage.stop, "later stages"),
+                    BarPart("room", stage.start, "earlier stages"),
+                    BarPart("compute", stage.stop - stage.start, counted(stage.stop - stage.start, "unit")),
+                    BarPart("room", calls - stage.stop, "later stages"),
                 ],
                 calls,
             ),

@@ -11,9 +11,8 @@ from rich.text import Text
 from shardwise.report import wording
 from shardwise.report.text import add_row, open_console, plain, print_list, table
 from shardwise.spec.layout import Layout
-from shardwise.spec.plan import Plan
-from shardwise.spec.scaling import Scaling
-from shardwise.spec.sizes import counted, format_bytes, format_seconds
+from shardwise.spec.plan import Plan, Scaling
+from shardwise.spec.quantities import counted, format_bytes, format_seconds
 
 _BAR_CELLS = 20
 _FIGURE_COLUMNS = 38

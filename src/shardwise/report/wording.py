@@ -2,7 +2,7 @@
 
 from shardwise.spec.layout import DEGREES
 from shardwise.spec.plan import Plan, Stage
-from shardwise.spec.sizes import counted, format_bytes
+from shardwise.spec.quantities import counted, format_bytes
 
 _SHOWN_LEADERS = 6
 

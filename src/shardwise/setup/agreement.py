@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.comm.world import World
 from shardwise.data.batch import to_device
 from shardwise.data.loader import Loader
 from shardwise.data.tree import tensors_in
+from shardwise.distributed.world import World
+from shardwise.engine.ownership import check_unowned
 from shardwise.errors import InputError
 from shardwise.model.placeholders import is_placeholder
 from shardwise.model.workload import Workload
-from shardwise.runtime.ownership import check_unowned
 from shardwise.setup.arguments import TrainerArguments
 
 
@@ -48,7 +48,7 @@ def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
                 )
     workload = built[0]
     if any(each != shapes[0] for each in shapes):  # Ranks that time unlike work would seem unequal.
-        workload.example = world.from_main(
+        workload.example = world.run_on_rank0(
             "Trainer", lambda: to_device(workload.example, torch.device("cpu"))
         )
     return workload
@@ -59,43 +59,47 @@ def _description(workload: Workload, arguments: TrainerArguments) -> list[str]:
     lines = [f"{name}={getattr(arguments, name)!r}" for name in settings]
     lines.append(f"{type(workload.optimizer).__name__} with {len(workload.optimizer.param_groups)} group(s)")
     roots = nn.ModuleList([workload.model, *workload.frozen])
-    lines += (f"{name.removeprefix('0.')} {_form(weight)}" for name, weight in roots.named_parameters())
+    lines += (f"{name.removeprefix('0.')} {_form(parameter)}" for name, parameter in roots.named_parameters())
     return lines + [f"the buffer {name.removeprefix('0.')}" for name, _ in roots.named_buffers()]
 
 
-def _form(weight: Tensor) -> str:
+def _form(parameter: Tensor) -> str:
     marks: dict[Any, bool] = {
-        tuple(weight.shape): True,
-        weight.dtype: True,
-        "frozen": not weight.requires_grad,
-        "empty": weight.is_meta,
-        f"strides {weight.stride()}": not weight.is_contiguous() and not is_placeholder(weight),
+        tuple(parameter.shape): True,
+        parameter.dtype: True,
+        "frozen": not parameter.requires_grad,
+        "empty": parameter.is_meta,
+        f"strides {parameter.stride()}": not parameter.is_contiguous() and not is_placeholder(parameter),
     }
     return f"[{', '.join(str(mark) for mark, holds in marks.items() if holds)}]"
 
 
 def _check_weights(workload: Workload, *, has_source: bool) -> None:
     firsts: dict[int, str] = {}
-    for name, weight in workload.weights.items():
-        if type(weight) is not nn.Parameter and hasattr(weight, "device_mesh"):
+    for name, parameter in workload.parameters.items():
+        if type(parameter) is not nn.Parameter and hasattr(parameter, "device_mesh"):
             raise InputError(
                 f"{name} is already sharded. Pass the plain model, and let the layout divide it."
             )
-        if is_placeholder(weight) and weight.isnan().any() and not has_source:
+        if is_placeholder(parameter) and parameter.isnan().any() and not has_source:
             raise InputError(
                 f"{name} has no values: its trainer was closed without restoring it. Build the model again."
             )
-        if weight.numel() and not weight.is_meta and firsts.setdefault(weight.data_ptr(), name) != name:
+        if (
+            parameter.numel()
+            and not parameter.is_meta
+            and firsts.setdefault(parameter.data_ptr(), name) != name
+        ):
             raise InputError(
-                f"{firsts[weight.data_ptr()]} and {name} are two parameters on the same memory, which a "
+                f"{firsts[parameter.data_ptr()]} and {name} are two parameters on the same memory, which a "
                 "device move would part. Tie them by assigning the parameter itself: b.weight = a.weight."
             )
-    trained = set(workload.weights.values())
-    for weight in (weight for module in workload.frozen for weight in module.parameters()):
-        if weight in trained:
+    trained = set(workload.parameters.values())
+    for parameter in (parameter for module in workload.frozen for parameter in module.parameters()):
+        if parameter in trained:
             raise InputError(
                 "A module in frozen shares parameters with the model. To freeze a part of the model, call "
                 "requires_grad_(False) on it. For a teacher, pass copy.deepcopy(model)."
             )
-        if weight.is_meta:
+        if parameter.is_meta:
             raise InputError("A module in frozen has empty weights. Build it outside empty_weights().")

@@ -15,7 +15,7 @@ from shardwise.model.empty import is_building
 from shardwise.model.workload import Count, Loss
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
-from shardwise.spec.sizes import parse_bytes
+from shardwise.spec.quantities import parse_bytes
 
 
 @dataclass(frozen=True)

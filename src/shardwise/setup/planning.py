@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 
-from shardwise.comm.world import World, world
+from shardwise.analysis.analyse import ModelAnalysis, analyse
+from shardwise.analysis.tensor.find import plan_tensor_parallel
+from shardwise.distributed.world import World, world
 from shardwise.errors import NoFitError, ShardwiseError
-from shardwise.model.optimizers import fused
-from shardwise.model.pairs import find_splits
-from shardwise.model.splits import Splits
-from shardwise.model.survey import Survey, survey
+from shardwise.model.optimizer import fused
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
-from shardwise.planning.constants import MEMORY_MARGIN
+from shardwise.planning.cost.constants import MEMORY_MARGIN
 from shardwise.planning.planner import plan, read_layout
 from shardwise.profiling.machine import measure_cluster
 from shardwise.profiling.measured import measure_profile
@@ -23,7 +23,7 @@ from shardwise.spec.cluster import Cluster
 from shardwise.spec.layout import Layout, LayoutRequest, parse_layout
 from shardwise.spec.plan import Plan
 from shardwise.spec.profile import Profile
-from shardwise.spec.sizes import format_bytes
+from shardwise.spec.quantities import format_bytes
 
 LAYOUT_VARIABLE = "SHARDWISE_LAYOUT"
 """Set by `shardwise run --layout`. It overrides the script."""
@@ -37,8 +37,8 @@ class Study:
 
     arguments: TrainerArguments
     workload: Workload
-    survey: Survey
-    splits: Splits
+    analysis: ModelAnalysis
+    tp_plan: TensorParallelPlan
     profile: Profile
     cluster: Cluster
 
@@ -101,15 +101,15 @@ def choose_plan(arguments: TrainerArguments) -> Plan:
 
 def study_and_plan(arguments: TrainerArguments, workload: Workload, ranks: World) -> tuple[Study, Plan]:
     layout = os.environ.get(LAYOUT_VARIABLE) or arguments.layout
-    request = ranks.from_main("Trainer", lambda: read_layout(layout))
+    request = ranks.run_on_rank0("Trainer", lambda: read_layout(layout))
     layout = request if isinstance(request, Plan) else layout
     degree = _tensor_degree(request) if ranks.size > 1 else 1
     found = _study(arguments, workload, ranks, degree)
-    chosen = ranks.from_main("Trainer", lambda: _rehearsed_plan(found, layout))
+    chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(found, layout))
     if degree is None and chosen.layout.tp > 1:  # Only now is the split worth the time to try it.
         found = _study(arguments, workload, ranks, chosen.layout.tp, found)
-        chosen = ranks.from_main("Trainer", lambda: _rehearsed_plan(found, layout))
-    found.survey = replace(found.survey, trace=None)
+        chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(found, layout))
+    found.analysis = replace(found.analysis, trace=None)
     return found, chosen
 
 
@@ -125,29 +125,29 @@ def _study(
     earlier: Study | None = None,
 ) -> Study:
     """The tensor split is tried at `tensor_degree`. With None it is only priced, and with 1 not sought."""
-    own: list[Survey] = []
+    own: list[ModelAnalysis] = []
 
-    def on_main() -> tuple[Survey, Splits]:
-        own.append(surveyed := earlier.survey if earlier else survey(workload, values=True))
-        assert surveyed.trace is not None
-        splits = (
-            Splits()
+    def on_main() -> tuple[ModelAnalysis, TensorParallelPlan]:
+        own.append(analysed := earlier.analysis if earlier else analyse(workload, values=True))
+        assert analysed.trace is not None
+        tp_plan = (
+            TensorParallelPlan()
             if tensor_degree == 1
-            else find_splits(workload, surveyed.trace, check_degree=tensor_degree)
+            else plan_tensor_parallel(workload, analysed.trace, check_degree=tensor_degree)
         )
-        return replace(surveyed, trace=None), splits
+        return replace(analysed, trace=None), tp_plan
 
-    surveyed, splits = ranks.from_main("Trainer", on_main)
-    if earlier and earlier.splits == splits:
+    analysed, tp_plan = ranks.run_on_rank0("Trainer", on_main)
+    if earlier and earlier.tp_plan == tp_plan:
         return earlier
-    surveyed = own[0] if own else surveyed
+    analysed = own[0] if own else analysed
     with workload.training_setup(), fused(workload.optimizer, workload.master_type):
         profile, speeds = measure_profile(
-            workload, surveyed, splits, ranks, arguments.memory_limit_bytes, cache=True
+            workload, analysed, tp_plan, ranks, arguments.memory_limit_bytes, cache=True
         )
     profile = replace(profile, keeps_average=arguments.ema is not None, compiled=arguments.compile)
     cluster = measure_cluster(ranks, speeds=speeds, profile=profile)
-    return Study(arguments, workload, surveyed, splits, profile, cluster)
+    return Study(arguments, workload, analysed, tp_plan, profile, cluster)
 
 
 def _rehearsed_plan(found: Study, layout: str | os.PathLike[str] | Plan) -> Plan:

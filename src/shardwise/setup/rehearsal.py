@@ -8,18 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise.analysis.tracer import forward_only
 from shardwise.data.batch import resize_rows, to_device
 from shardwise.data.tree import map_tensors
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.out_of_memory import is_out_of_memory, unless_out_of_memory
-from shardwise.model.randomness import steady_draws
-from shardwise.model.tracer import forward_only
+from shardwise.model.rng import fixed_randomness
 from shardwise.model.workload import Workload
+from shardwise.parallel.pipeline.boundary import Manifest
+from shardwise.parallel.pipeline.replay import CallOrder, Replay, StageCalls, StageEnd
 from shardwise.spec.plan import Stage
 from shardwise.spec.structure import Structure
-from shardwise.transforms.boundary import Manifest
-from shardwise.transforms.call_order import CallOrder
-from shardwise.transforms.replay import Replay, StageCalls, StageEnd
 
 _ROWS = 2
 _TOLERANCE = {None: 1e-3, "bf16": 3e-2, "fp16": 3e-2}
@@ -35,7 +34,7 @@ def failed_cut(workload: Workload, structure: Structure, stages: Sequence[Stage]
     starts = [stage.start for stage in stages[1:]]
     if not starts:
         return None
-    with workload.probing(), steady_draws():
+    with workload.probing(), fixed_randomness():
         for rows in dict.fromkeys((_ROWS, structure.min_rows)):
             failures = unless_out_of_memory(partial(_first_failure, workload, structure, starts, rows))
             if failures is not None:
@@ -86,7 +85,7 @@ def _run_stage(workload: Workload, batch: Any, replay: Replay, order: CallOrder)
 
     batch = to_device(map_tensors(Tensor.clone, batch), workload.device)
     try:
-        with forward_only(workload), steady_draws(), intercepted(workload.units, around):
+        with forward_only(workload), fixed_randomness(), intercepted(workload.units, around):
             return float(workload.run(batch)[0].detach())
     except StageEnd:
         return None

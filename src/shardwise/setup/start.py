@@ -5,13 +5,13 @@ import warnings
 
 import torch
 
-from shardwise.checkpoint.sources import open_source
-from shardwise.comm.world import world
+from shardwise.checkpoint.init_from import open_source
+from shardwise.distributed.world import world
+from shardwise.engine.engine import Engine
+from shardwise.engine.update import UpdateRule
 from shardwise.errors import ShardwiseWarning
 from shardwise.model.out_of_memory import is_out_of_memory
-from shardwise.runtime.engine import Engine
-from shardwise.runtime.team import Team
-from shardwise.runtime.update import UpdateRule
+from shardwise.parallel.context import ParallelContext
 from shardwise.setup.agreement import agreed_workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.planning import Study, study_and_plan
@@ -26,12 +26,12 @@ def start(arguments: TrainerArguments) -> tuple[Study, Engine]:
     ranks.trainers_built += 1
     with ranks.watching("Trainer", arguments.timeout):
         workload = agreed_workload(arguments, ranks)
-        seed = ranks.exchange(
+        seed = ranks.all_gather_object(
             "Trainer", torch.initial_seed() if arguments.seed is None else int(arguments.seed)
         )[0]
         has_files = arguments.init_from is not None
         from_source = frozenset(
-            name for name, weight in workload.weights.items() if has_files or weight.is_meta
+            name for name, parameter in workload.parameters.items() if has_files or parameter.is_meta
         )
         source = open_source(workload.model, arguments.init_from, seed, ranks) if from_source else None
         study, plan = study_and_plan(arguments, workload, ranks)
@@ -40,7 +40,7 @@ def start(arguments: TrainerArguments) -> tuple[Study, Engine]:
         scheduler = arguments.scheduler if arguments.scheduler_step == "update" else None
         try:
             return study, Engine(
-                *(workload, study.survey, study.splits, Team(ranks, plan, arguments.timeout)),
+                *(workload, study.analysis, study.tp_plan, ParallelContext(ranks, plan, arguments.timeout)),
                 UpdateRule(arguments.clip_norm, scheduler, arguments.ema),
                 seed=seed,
                 compile=arguments.compile,
@@ -58,6 +58,6 @@ def _announce(study: Study, plan: Plan) -> None:
         from shardwise.report.terminal import print_plan
 
         print_plan(plan)
-    warning = study.survey.weighting.warning
+    warning = study.analysis.normalization.warning
     if warning and plan.layout.replicas * plan.layout.microbatches > 1:
         warnings.warn(warning, ShardwiseWarning, stacklevel=4)

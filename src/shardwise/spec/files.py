@@ -6,7 +6,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from shardwise.errors import InputError
-from shardwise.spec.sizes import format_bytes
+from shardwise.spec.quantities import format_bytes
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:

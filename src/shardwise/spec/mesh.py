@@ -6,7 +6,7 @@ from typing import NamedTuple
 from shardwise.spec.layout import Layout
 
 
-class Place(NamedTuple):
+class MeshCoordinate(NamedTuple):
     pp: int
     dp: int
     fsdp: int
@@ -19,19 +19,24 @@ class Mesh:
     def __init__(self, layout: Layout, axes: tuple[str, ...]) -> None:
         self.layout = layout
         self.axes = axes
-        self._sizes = {axis: getattr(layout, axis) for axis in Place._fields}
+        self._sizes = {axis: getattr(layout, axis) for axis in MeshCoordinate._fields}
         self._strides = {
-            axis: prod(self._sizes[inner] for inner in axes[axes.index(axis) + 1 :]) for axis in Place._fields
+            axis: prod(self._sizes[inner] for inner in axes[axes.index(axis) + 1 :])
+            for axis in MeshCoordinate._fields
         }
 
-    def place(self, rank: int) -> Place | None:
+    def coordinate(self, rank: int) -> MeshCoordinate | None:
         """None for a rank that idles."""
         if rank >= self.layout.devices:
             return None
-        return Place(*(rank // self._strides[axis] % self._sizes[axis] for axis in Place._fields))
+        return MeshCoordinate(
+            *(rank // self._strides[axis] % self._sizes[axis] for axis in MeshCoordinate._fields)
+        )
 
-    def rank(self, place: Place) -> int:
-        return sum(index * self._strides[axis] for axis, index in zip(Place._fields, place, strict=True))
+    def rank(self, place: MeshCoordinate) -> int:
+        return sum(
+            index * self._strides[axis] for axis, index in zip(MeshCoordinate._fields, place, strict=True)
+        )
 
     def groups(self, *axes: str) -> list[tuple[int, ...]]:
         """Every group of ranks that differ only along `axes`, in ascending order."""

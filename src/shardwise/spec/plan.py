@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from shardwise.spec.layout import Layout
 from shardwise.spec.precision import Precision
-from shardwise.spec.sizes import format_bytes, format_seconds
+from shardwise.spec.quantities import format_bytes, format_seconds
 
 
 @dataclass(frozen=True)
@@ -168,3 +168,23 @@ class Plan:
     def _summary(self) -> str:
         figures = f"{format_seconds(self.step_seconds)} a step, {format_bytes(self.peak_bytes)} a device"
         return f"{self.layout}: {figures}{'' if self.fits else ' (does not fit)'}"
+
+
+@dataclass(frozen=True)
+class ScalingPoint:
+    devices: int
+    plan: Plan | None
+    """None if nothing fits."""
+    rows_per_second: float
+    efficiency: float
+    """Throughput for each device, relative to that of the smallest count that fits."""
+
+
+@dataclass(frozen=True)
+class Scaling:
+    points: tuple[ScalingPoint, ...]
+    """For 1, 2, 4, ... devices, and last for the whole cluster."""
+    worthwhile_devices: int
+    """The count past which more devices do not pay."""
+    verdict: str
+    """That count in a sentence, with the deciding figures."""

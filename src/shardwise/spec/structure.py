@@ -5,13 +5,15 @@ the user's loss included. *Segment* `i` is call `i` of a unit with the glue that
 before the first call belongs to segment 0.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from math import prod
 from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
-class Weight:
+class ParameterSpec:
     """One parameter. A tied parameter appears once, under its first name."""
 
     name: str
@@ -80,7 +82,7 @@ class Cut:
     """The tensors that must cross it."""
     refusal: str | None = None
     """Why no stage may start here."""
-    shares_draws: bool = False
+    shares_rng: bool = False
     """Both sides need the same random numbers, which different device models would not draw."""
     entry: tuple[int, ...] = ()
     """The call's arguments that come from earlier units. They are sent too if those ran out of order."""
@@ -91,7 +93,7 @@ class Structure:
     calls: tuple[Call, ...]
     cuts: tuple[Cut, ...]
     """`cuts[i]` lies before `calls[i]`; `cuts[0]` is always refused."""
-    weights: tuple[Weight, ...]
+    parameters: tuple[ParameterSpec, ...]
     dense_slots: frozenset[Slot]
     """Tensors that are later written in place: they need a copy to send, and a dense stand-in."""
     changed_buffers: tuple[str, ...]
@@ -102,3 +104,9 @@ class Structure:
     """The fewest rows that the model accepts in one call."""
     weight_types: tuple[str, ...] = ()
     """The parameters' compute types, such as "bf16", the commonest first."""
+
+
+def model_digest(parameters: Sequence[ParameterSpec]) -> str:
+    """Equal for models whose weights have the same names and shapes."""
+    listing = "\n".join(sorted(f"{parameter.name} {tuple(parameter.shape)}" for parameter in parameters))
+    return sha256(listing.encode()).hexdigest()[:16]

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from shardwise.comm.ranks import device, is_main
-from shardwise.comm.world import World, world
+from shardwise.distributed.ranks import device, is_main
+from shardwise.distributed.world import World, world
 from shardwise.errors import NoFitError, ShardwiseError
-from shardwise.launch.causes import FAILED, show_note
+from shardwise.launch.failures import FAILED, show_note
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.planning import choose_plan
 from shardwise.spec.plan import Plan
@@ -154,13 +154,13 @@ def _merged(turns: Sequence[Trial]) -> Trial:
 
 def _time_steps(step: Callable[[], Any], ranks: World, samples: int) -> tuple[float, ...]:
     def sample(repeats: int) -> float:
-        ranks.exchange("compare", None)
+        ranks.all_gather_object("compare", None)
         start = time.perf_counter()
         for _ in range(repeats):
             step()
         if ranks.device.type == "cuda":
             torch.cuda.synchronize()
-        return max(ranks.exchange("compare", time.perf_counter() - start)) / repeats
+        return max(ranks.all_gather_object("compare", time.perf_counter() - start)) / repeats
 
     repeats = ceil(_SAMPLE_SECONDS / min(sample(1) for _ in range(_WARM_UP_STEPS)))
     return tuple(sample(repeats) for _ in range(samples))

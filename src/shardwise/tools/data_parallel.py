@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch_compat import register_replicated_parameters
 from shardwise.data.batch import count_rows, slice_rows, to_device
 from shardwise.model.workload import Workload
-from shardwise.spec.shares import split_rows
-from shardwise.torch_private import register_replicated_parameters
+from shardwise.spec.rows import split_rows
 
 
 class _WithLoss(nn.Module):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from shardwise.comm.world import world
+from shardwise.distributed.world import world
 from shardwise.profiling.machine import measure_cluster
 from shardwise.spec.cluster import Cluster
 

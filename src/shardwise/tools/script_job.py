@@ -1,12 +1,18 @@
-"""The parts of a script's `Trainer(...)` call that the tools run by themselves."""
+"""The parts of a script's `Trainer(...)` call that the commands run or profile by themselves."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwise.comm.ranks import device
 from shardwise.data.loader import Loader
+from shardwise.distributed.ranks import device
 from shardwise.model.workload import Workload
+from shardwise.profiling.offline import profile
 from shardwise.setup import agreement
 from shardwise.setup.arguments import TrainerArguments
+from shardwise.setup.planning import measured_profile
+from shardwise.spec.cluster import Cluster
+from shardwise.spec.profile import Profile
 
 
 def example_batch(arguments: TrainerArguments) -> Any:
@@ -16,3 +22,30 @@ def example_batch(arguments: TrainerArguments) -> Any:
 
 def workload_of(arguments: TrainerArguments) -> Workload:
     return agreement.workload_of(arguments, device())
+
+
+@dataclass(frozen=True)
+class Subject:
+    profile: Profile
+    cluster: Cluster | None
+    """Where the profile was measured, if it was."""
+    layout: Any
+    memory_limit: int | str | None
+
+
+def script_subject(arguments: TrainerArguments, *, measure: bool, **overrides: Any) -> Iterator[Subject]:
+    """`overrides` that are not None replace the script's own arguments."""
+    arguments = replace(arguments, **{key: value for key, value in overrides.items() if value is not None})
+    profiled, cluster = measured_profile(arguments) if measure else (_counted(arguments), None)
+    yield Subject(profiled, cluster, arguments.layout, arguments.memory_limit)
+
+
+def _counted(arguments: TrainerArguments) -> Profile:
+    counted = profile(
+        *(arguments.model, arguments.optimizer, arguments.loss, example_batch(arguments)),
+        precision=arguments.precision,
+        frozen=arguments.frozen,
+        count=arguments.count,
+        compile=arguments.compile,
+    )
+    return replace(counted, keeps_average=arguments.ema is not None)

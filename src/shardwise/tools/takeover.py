@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NoReturn, TypeVar
 
-from shardwise.comm.ranks import is_main
+from shardwise.distributed.ranks import is_main
 from shardwise.launch.script import run_script
 
 T = TypeVar("T")

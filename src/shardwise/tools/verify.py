@@ -1,29 +1,77 @@
-"""Compares a layout's gradients with those of plain PyTorch on one device."""
+"""`verify`: comparing a layout's gradients with those of plain PyTorch on one device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from math import isfinite
+from math import inf, isfinite, sqrt
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.comm.world import world
+from shardwise._torch_compat import BatchNorm
+from shardwise.analysis.full_precision import exact_matmuls
 from shardwise.data.batch import count_rows, slice_rows
+from shardwise.distributed.world import world
 from shardwise.errors import InputError, NoFitError
-from shardwise.model.exact import exact_matmuls
 from shardwise.model.out_of_memory import is_out_of_memory
-from shardwise.model.randomness import seed_everything, steady_draws
+from shardwise.model.rng import fixed_randomness, seed_everything
 from shardwise.model.workload import Workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
-from shardwise.tools.gradient_errors import GradientError, Gradients, gradient_errors, tolerance_for
 from shardwise.tools.script_job import example_batch, workload_of
-from shardwise.torch_private import BatchNorm
 from shardwise.trainer import Trainer
 
+Gradients = Mapping[str, Tensor | None]
 _FP16_LOSS_SCALE = 1024.0
+
+
+@dataclass(frozen=True)
+class GradientError:
+    name: str
+    relative_error: float
+    """Infinite if only one side has a gradient, or if it is not finite."""
+    norm: float | None
+    reference_norm: float | None
+
+
+def tolerance_for(dtype: torch.dtype) -> float:
+    """The largest relative error that counts as rounding, for arithmetic in `dtype`.
+
+    Rounding alone gives about 1e-6 in fp32, but a ReLU or a maximum that it tips over gives far more.
+    """
+    return max(1e-3, 16 * torch.finfo(dtype).eps)
+
+
+def gradient_errors(found: Gradients, reference: Gradients, dtype: torch.dtype) -> list[GradientError]:
+    """Each parameter's error, worst first.
+
+    A gradient that should be zero, such as that of a key's bias, is all rounding. So no error is taken
+    relative to less than a small share of the largest gradient, item for item.
+    """
+    sizes = [
+        _norm(each) / sqrt(each.numel()) for each in reference.values() if each is not None and each.numel()
+    ]
+    floor = max(sizes, default=0.0) * (0.05 if dtype.itemsize == 2 else 0.01)
+    errors = [_error(name, found.get(name), expected, floor) for name, expected in reference.items()]
+    return sorted(errors, key=lambda error: -error.relative_error)
+
+
+def _error(name: str, found: Tensor | None, expected: Tensor | None, floor: float) -> GradientError:
+    norm, reference_norm = (None if each is None else _norm(each) for each in (found, expected))
+    if found is None or expected is None or found.shape != expected.shape:
+        return GradientError(name, 0.0 if found is expected else inf, norm, reference_norm)
+    distance = _norm(_dense(found).to(expected.device) - _dense(expected))
+    scale = max(_norm(expected), floor * sqrt(expected.numel()), torch.finfo(torch.float32).tiny)
+    return GradientError(name, distance / scale if isfinite(distance) else inf, norm, reference_norm)
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    return gradient.to_dense().to(torch.promote_types(gradient.dtype, torch.float32))
+
+
+def _norm(gradient: Tensor) -> float:
+    return float(torch.linalg.vector_norm(_dense(gradient)))
 
 
 @dataclass(frozen=True)
@@ -57,7 +105,7 @@ def verify(
     trainer = Trainer(**vars(arguments))  # Planned in training mode, so that the layout is that of a run.
     for norm in norms:
         norm.eval()
-    with steady_draws(), exact_matmuls():
+    with fixed_randomness(), exact_matmuls():
         found = trainer.gradients(batch)
     with _shortage_explained():
         trainer.close()
@@ -72,7 +120,7 @@ def verify(
             _check_repeatable(workload, dtype)
         return errors
 
-    errors = world().from_main("verify", judge)
+    errors = world().run_on_rank0("verify", judge)
     yield Verdict(trainer.plan, tuple(errors), tolerance_for(dtype), tuple(notes))
 
 
@@ -84,20 +132,22 @@ def _reference(workload: Workload, host_seed: int = 0) -> Gradients:
         _shortage_explained(),
         workload.training_setup(),
         policy.casts([roots]),
-        steady_draws(),
+        fixed_randomness(),
         exact_matmuls(),
     ):
         roots.zero_grad()
-        for weight in roots.parameters():
-            weight.data = weight.data.to(policy.compute_dtype(weight))
+        for parameter in roots.parameters():
+            parameter.data = parameter.data.to(policy.compute_dtype(parameter))
         roots.to(workload.device)
         seed_everything(workload.device, host_seed, even_if_steady=True)
         loss, _ = workload.run(workload.sample(count_rows(workload.example)))
         (loss * scale).backward()
     gradients: dict[str, Tensor | None] = {}
-    for name, weight in workload.weights.items():
-        gradients[name] = None if weight.grad is None else weight.grad.to_dense().cpu() / scale
-        if weight.grad is not None and not isfinite(weight.grad.to_dense().abs().sum(dtype=torch.float64)):
+    for name, parameter in workload.parameters.items():
+        gradients[name] = None if parameter.grad is None else parameter.grad.to_dense().cpu() / scale
+        if parameter.grad is not None and not isfinite(
+            parameter.grad.to_dense().abs().sum(dtype=torch.float64)
+        ):
             raise InputError(
                 f"On one device, the gradient of {name} is not finite, so there is nothing to compare with. "
                 "Give an example that the model trains on."
@@ -124,7 +174,7 @@ def _give_running_statistics(norm: BatchNorm, model: nn.Module) -> None:
 
 
 def _coarsest_type(workload: Workload) -> torch.dtype:
-    used = {weight.dtype for weight in workload.model.parameters() if weight.is_floating_point()}
+    used = {parameter.dtype for parameter in workload.model.parameters() if parameter.is_floating_point()}
     return max(used | {workload.policy.half_dtype or torch.float32}, key=lambda dtype: torch.finfo(dtype).eps)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import isfinite
 
 from shardwise.report.text import add_row, open_console, plain, print_list, table
-from shardwise.spec.sizes import counted, format_seconds
+from shardwise.spec.quantities import counted, format_seconds
 from shardwise.tools.compare import Trial
 from shardwise.tools.verify import Verdict
 

@@ -1,0 +1,229 @@
+"""The private names of torch that we use, in one place to check at each release."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.batchnorm import _NormBase as RunningNorm
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["BatchNorm", "RunningNorm"]
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees every operator below autograd."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping imports the compiler, which takes over a second.
+
+
+@contextmanager
+def paused(mode: TorchFunctionMode) -> Iterator[None]:
+    """Steps out of `mode`, unless another mode was entered on top of it."""
+    if _get_current_function_mode() is mode:
+        with _pop_mode_temporarily():
+            yield
+    else:
+        yield
+
+
+def version_kept(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """For a write that leaves `tensor`'s values as autograd saved them."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
+
+
+@contextmanager
+def checkpoints_diverted(unless: Callable[[], bool]) -> Iterator[Callable[[], bool]]:
+    """Makes `torch.utils.checkpoint` run its function plainly, and yields a test for being inside one.
+
+    While `unless()` holds it still checkpoints, but never reentrantly, so that each weight's gradient
+    arrives once. Callers import `checkpoint` by name, so the two things that it calls are replaced.
+    """
+    module: Any = torch.utils.checkpoint
+    reentrant, plain = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
+    depth = 0
+
+    def around(*args: Any, **kwargs: Any) -> Iterator[None]:
+        nonlocal depth
+        if unless():
+            yield from plain(*args, **kwargs)
+            return
+        depth += 1
+        try:
+            yield
+        finally:
+            depth -= 1
+
+    def apply(function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        return module.checkpoint(function, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    module.CheckpointFunction = SimpleNamespace(apply=apply)
+    module._checkpoint_without_reentrant_generator = around
+    try:
+        yield lambda: depth > 0
+    finally:
+        module.CheckpointFunction, module._checkpoint_without_reentrant_generator = reentrant, plain
+
+
+@contextmanager
+def functions_intercepted(around: Callable[[Callable[[], Any], Any], Any]) -> Iterator[None]:
+    """Hands every call of an `autograd.Function` to `around(run, arguments)`.
+
+    Libraries keep `apply` under a name of their own, so the base class's, which it calls, is replaced.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    before = vars(base).get("apply")
+
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = super(base, cls).apply if before is None else before.__get__(None, cls)
+        return around(lambda: run(*args, **kwargs), (args, kwargs))
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        if before is None:
+            del base.apply
+        else:
+            base.apply = before
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """No function mode or dispatch mode sees what happens inside."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def is_operator(function: Any) -> bool:
+    """Whether it is one of `torch.ops`."""
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def arguments_by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+
+
+def fp32_precision(backend: str, operator: str) -> str:
+    """A TF32 switch. One that is "none" reads as its backend's "all", and that as the "generic" one."""
+    return torch._C._get_fp32_precision_getter(backend, operator)
+
+
+def set_fp32_precision(backend: str, operator: str, precision: str) -> None:
+    """`torch.backends.mkldnn.fp32_precision` sets the generic switch, and not its own."""
+    torch._C._set_fp32_precision_setter(backend, operator, precision)
+
+
+@contextmanager
+def old_cudnn_switch_ignored() -> Iterator[None]:
+    """Makes `cudnn.flags()` pass over `allow_tf32`, which raises if it disagrees with the newer switches.
+
+    Setting it to agree would wipe out their default state, which nothing can set again.
+    """
+    native: Any = torch._C
+    before = native._get_cudnn_allow_tf32, native._set_cudnn_allow_tf32
+    native._get_cudnn_allow_tf32, native._set_cudnn_allow_tf32 = lambda: False, lambda _: None
+    try:
+        yield
+    finally:
+        native._get_cudnn_allow_tf32, native._set_cudnn_allow_tf32 = before
+
+
+def latest_node_number() -> int:
+    """Names the autograd node that this thread made last: below autograd, the running operator's own."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def running_node_number() -> int | None:
+    """Names the autograd node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def fake_tensor_mode() -> Any:
+    """Inside it, new tensors have shapes and no data. They mix with real ones outside it."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return isinstance(tensor, FakeTensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been written in place."""
+    return tensor._version
+
+
+def forget_gradient_accumulator(parameter: torch.Tensor) -> None:
+    """Later uses get an autograd node of their own. torch makes a new one when a leaf's type changes."""
+    data = parameter.data
+    parameter.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+    parameter.data = data
+
+
+def cast_source(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The contiguous leaf whose plain cast, or that of its transpose, `tensor` is a view of."""
+    copy = tensor if tensor._base is None else tensor._base
+    node: Any = copy.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or copy._version or copy.dtype != tensor.dtype:
+        return None
+    node = node.next_functions[0][0]
+    is_transposed = copy.ndim == 2 and node.name() in ("PermuteBackward0", "TBackward0")
+    leaf: torch.Tensor | None = getattr(
+        node.next_functions[0][0] if is_transposed else node, "variable", None
+    )
+    if leaf is None or leaf.device != copy.device or not leaf.is_contiguous():
+        return None
+    return leaf if (copy.T if is_transposed else copy).stride() == leaf.stride() else None
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The Euclidean norm of each of some tensors of one type, in at least 32 bits."""
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
+
+
+def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def blend_all(tensors: list[torch.Tensor], towards: list[torch.Tensor], share: float) -> None:
+    if tensors:
+        torch._foreach_lerp_(tensors, towards, share)
+
+
+def register_replicated_parameters(replica: Any) -> None:
+    """Makes `parameters()` list the copies in one module of an `nn.DataParallel` replica."""
+    replica._parameters.update(replica._former_parameters)
+
+
+def is_open(group: "torch.distributed.ProcessGroup") -> bool:
+    """False once the script has destroyed the default group, which takes all others with it."""
+    return group in torch.distributed.distributed_c10d._world.pg_map
+
+
+def abort_group(group: "torch.distributed.ProcessGroup") -> None:
+    torch.distributed.distributed_c10d._abort_process_group(group)
+
+
+PICKLED_STORAGE = ("torch.storage", "_load_from_bytes")
+"""The function that a pickled tensor names to rebuild its storage from what `torch.save` wrote."""
+
+
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)

@@ -1,0 +1,223 @@
+"""Everything that we learn of a workload before its cost: its structure, and what would change its result."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from math import prod
+from typing import Any
+
+from torch import nn
+
+from shardwise._torch_compat import BatchNorm, RunningNorm, has_gradient_hooks, has_step_hooks
+from shardwise.analysis.cuts import Crossings
+from shardwise.analysis.loss_normalization import FEWEST_ROWS, LossNormalization, find_normalization
+from shardwise.analysis.parameter_uses import compute_type_names, describe_parameters
+from shardwise.analysis.trace import Trace
+from shardwise.analysis.tracer import NeedsBackward, trace
+from shardwise.data.batch import count_rows
+from shardwise.errors import InputError
+from shardwise.model.optimizer import optimizer_refusals
+from shardwise.model.out_of_memory import is_out_of_memory, shortage_explained, unless_out_of_memory
+from shardwise.model.workload import Workload
+from shardwise.spec.structure import Call, Cut, Structure
+
+_SPLITS_ROWS = ("dp", "fsdp", "microbatches")
+_CHECK_BYTES = 128 << 20
+"""The check of slices takes as many rows as keep its largest tensor under this size."""
+
+
+@dataclass(frozen=True)
+class ModelAnalysis:
+    structure: Structure
+    trace: Trace | None
+    """None once the survey has been sent to another rank."""
+    normalization: LossNormalization
+    refusals: dict[str, str]
+    notes: tuple[str, ...]
+    fused: bool = False
+    """The whole loss is one unit. See `Workload.fuse_units`."""
+
+
+def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
+    """With `values=False`, nothing is checked numerically and repeated blocks run once."""
+    with shortage_explained(), workload.probing(), _generation_refused(workload.model):
+        # One row is a poor sample, but where two do not fit in forward, training has only one.
+        trace_rows = partial(_trace, workload, skip_repeats=not values)
+        traced, refusals = unless_out_of_memory(partial(trace_rows, 2)) or trace_rows(1)
+        normalization = (
+            find_normalization(workload, _rows_to_check(workload, traced))
+            if values
+            else LossNormalization("rows")
+        )
+        structure = _structure(workload, traced, normalization)
+        refusals |= _state_refusals(workload, structure) | _hook_refusals(workload, structure)
+        if values:
+            refusals |= optimizer_refusals(workload.optimizer, workload.device)
+    if normalization.refusal:
+        refusals |= dict.fromkeys(_SPLITS_ROWS, normalization.refusal)
+    notes = [f"The batch is kept whole: {normalization.refusal}."] if normalization.refusal else []
+    notes += [normalization.warning] if normalization.warning else []
+    if any(node.random for node in traced.nodes):
+        notes.append(
+            "The step draws random numbers (dropout or noise). They follow the same distribution as on "
+            "one device, but the draws depend on the layout."
+        )
+    return ModelAnalysis(structure, traced, normalization, refusals, tuple(notes), workload.is_merged)
+
+
+def _trace(workload: Workload, rows: int, skip_repeats: bool) -> tuple[Trace, dict[str, str]]:
+    why = "the loss calls none of the model's layers"
+    try:
+        try:
+            traced = trace(workload, rows, skip_repeats)
+        except Exception as error:
+            if not skip_repeats or is_out_of_memory(error):
+                raise
+            traced = trace(workload, rows)  # The glue reads something that the skipped blocks leave behind.
+    except NeedsBackward:
+        why = "the loss takes gradients itself, which needs the whole model and its graph in one place"
+    else:
+        if not traced.results[0].requires_grad:
+            raise InputError(
+                "The loss does not depend on any trainable parameter. Look for a detach(), an item() or "
+                "a torch.no_grad() in it, and compute it from the `model` that it is given."
+            )
+        if traced.calls and not workload.is_merged:
+            return traced, {}
+    workload.merge_units()
+    return trace(workload, rows), dict.fromkeys(("pp", "tp", "fsdp", "recompute"), why)
+
+
+def _rows_to_check(workload: Workload, traced: Trace) -> int:
+    outputs = (value for node in traced.nodes for value in node.outputs if not value.is_view)
+    largest = max(prod(value.shape) * value.dtype.itemsize for value in outputs)
+    fitting = _CHECK_BYTES * traced.rows // max(largest, 1)
+    return max(FEWEST_ROWS, min(count_rows(workload.example), 32, fitting))
+
+
+def _structure(workload: Workload, traced: Trace, normalization: LossNormalization) -> Structure:
+    crossings = Crossings(traced)
+    norms = {
+        name: module for name, module in workload.model.named_modules() if isinstance(module, RunningNorm)
+    }
+    state = {
+        name: call for name, call in traced.changed_buffers.items() if name.rpartition(".")[0] not in norms
+    }
+    counting = {site.unit for site in normalization.sites}
+    has_blocks = any(_is_block(workload.units[call.unit]) for call in traced.calls)
+    calls = []
+    for index, call in enumerate(traced.calls):
+        changes_inputs = any(
+            value.overwritten and value.consumers and value.consumers[-1].call == index
+            for value in call.inputs
+        )
+        repeatable = not (
+            call.takes_objects or changes_inputs or call.unit in counting or index in state.values()
+        )
+        recomputable = repeatable and (_is_block(workload.units[call.unit]) or not has_blocks)
+        checkpointed = call.checkpointed and repeatable
+        lookup = getattr(workload.units[call.unit].forward, "__func__", None) is nn.Embedding.forward
+        paths = call.input_paths, call.output_paths
+        calls.append(Call(call.unit, call.kind, recomputable, checkpointed, *paths, lookup=lookup))
+    # BatchNorm over features alone, or over a 1x1 image, has no statistics in a single row.
+    normalised = (node.inputs[0].shape for node in traced.nodes if "batch_norm" in node.operator)
+    needs_two = any(shape[0] == traced.rows and prod(shape[2:]) == 1 for shape in normalised)
+    batch_norm = any(isinstance(module, BatchNorm) and module.training for module in norms.values())
+    written = (value for call in traced.calls for value in (*call.inputs, *call.outputs) if value.overwritten)
+    return Structure(
+        calls=tuple(calls),
+        cuts=tuple(_cuts(traced, crossings, counting, state, _shared_state(workload, traced, norms))),
+        parameters=tuple(describe_parameters(workload, traced, crossings)),
+        dense_slots=frozenset(slot for value in written for _, slot in value.slots),
+        changed_buffers=tuple(state),
+        batch_norm=batch_norm,
+        min_rows=2 if needs_two and batch_norm else normalization.min_rows,
+        weight_types=compute_type_names(workload),
+    )
+
+
+def _is_block(unit: nn.Module) -> bool:
+    return next(unit.children(), None) is not None
+
+
+def _cuts(
+    traced: Trace,
+    crossings: Crossings,
+    counting: set[str | None],
+    state: dict[str, int | None],
+    shared: dict[int, str],
+) -> Iterator[Cut]:
+    closed = next((f"the code between units changes {name}" for name in state if state[name] is None), None)
+    for index, (cut, call) in enumerate(zip(crossings.cuts(), traced.calls, strict=True)):
+        yield replace(cut, refusal=cut.refusal or closed or shared.get(index))
+        if call.unit in counting:
+            closed = closed or f"{call.unit} computes a term of the loss"
+        if not call.portable:
+            closed = closed or f"{call.unit} returns something that cannot be sent to another device"
+
+
+def _shared_state(workload: Workload, traced: Trace, norms: Iterable[str]) -> dict[int, str]:
+    """The cuts that would leave two stages each with its own copy of a buffer that changes."""
+    closed: dict[int, str] = {}
+    callers: dict[nn.Module, list[int]] = defaultdict(list)
+    for index, call in enumerate(traced.calls):
+        for module in workload.units[call.unit].modules():
+            callers[module].append(index)
+    for name in (*norms, *(buffer.rpartition(".")[0] for buffer in traced.changed_buffers)):
+        module = workload.model.get_submodule(name)
+        if (calls := callers[module]) and next(module.buffers(), None) is not None:
+            why = f"{name} runs on both sides, and each run changes its buffers"
+            closed |= dict.fromkeys(range(calls[0] + 1, calls[-1] + 1), why)
+    return closed
+
+
+def _state_refusals(workload: Workload, structure: Structure) -> dict[str, str]:
+    refusals: dict[str, str] = {}
+    for name in structure.changed_buffers[:1]:
+        why = f"each forward changes {name}, and slices of a batch would change it otherwise than the whole"
+        refusals |= dict.fromkeys(_SPLITS_ROWS, why)
+    for name, module in workload.model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            if module.sparse and module.weight.requires_grad:
+                why = f"{name} has sparse gradients. Build it with sparse=False"
+            elif module.max_norm is not None or module.scale_grad_by_freq:
+                why = f"{name} depends on which indices a whole batch holds (max_norm or scale_grad_by_freq)"
+                refusals["microbatches"] = why
+            else:
+                continue
+            refusals |= dict.fromkeys(("dp", "fsdp", "tp"), why)
+    return refusals
+
+
+def _hook_refusals(workload: Workload, structure: Structure) -> dict[str, str]:
+    refusals: dict[str, str] = {}
+    if has_step_hooks(workload.optimizer):
+        why = "the optimizer has a step hook, which would see only a part of the weights and gradients"
+        refusals |= dict.fromkeys(("zero", "fsdp", "tp", "pp"), why)
+    parameters = workload.parameters
+    for each in structure.parameters:
+        if each.trainable and has_gradient_hooks(parameters[each.name]):
+            why = f"{each.name} has a hook, which would see only a part of its gradient"
+            refusals |= dict.fromkeys((*_SPLITS_ROWS, "tp", *["pp"] * (len(each.segments) > 1)), why)
+    return refusals
+
+
+@contextmanager
+def _generation_refused(model: nn.Module) -> Iterator[None]:
+    def refuse(*_: Any, **__: Any) -> None:
+        raise InputError(
+            "The loss calls generate(), whose steps differ from rank to rank. Generate beforehand, inside "
+            "`with trainer.gathered() as model:`, and put the result in the batch."
+        )
+
+    generators = [module for module in model.modules() if hasattr(type(module), "generate")]
+    generators = [module for module in generators if "generate" not in vars(module)]
+    for module in generators:
+        vars(module)["generate"] = refuse
+    try:
+        yield
+    finally:
+        for module in generators:
+            del vars(module)["generate"]

@@ -1,0 +1,310 @@
+"""Recording a Trace from one forward of the user's loss."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardwise._torch_compat import DispatchMode, arguments_by_name, functions_intercepted
+from shardwise.analysis.device_asserts import asserts_on_host
+from shardwise.analysis.repeats import Repeats
+from shardwise.analysis.trace import Node, Trace, TracedCall, Value
+from shardwise.data.batch import count_rows
+from shardwise.data.tree import leaves, tensor_paths, tensors_in
+from shardwise.model.intercept import UnitCall, intercepted
+from shardwise.model.outline import first_places
+from shardwise.model.units import is_composite
+from shardwise.model.workload import Workload
+from shardwise.spec.structure import Slot
+
+_PLAIN = (Tensor, bool, int, float, str, type(None), slice, torch.dtype, torch.device)
+_MASKED = {"aten.index", "aten.masked_select"}
+
+
+class NeedsBackward(Exception):
+    """The loss itself asked for gradients."""
+
+
+def trace(workload: Workload, rows: int, skip_repeats: bool = False) -> Trace:
+    """Call it inside `workload.probing()`. No activation is kept, so it needs little memory."""
+    batch = workload.sample(rows)
+    recorder = _Recorder(workload, count_rows(batch), skip_repeats)
+    with (
+        forward_only(workload),
+        recorder.following_modules(),
+        intercepted(workload.units, recorder.around),
+        functions_intercepted(recorder.around_function),
+        _HostReads(recorder),
+        recorder,
+    ):
+        loss, metrics = workload.run(batch)
+        recorder.trace.results = [recorder.value(tensor) for tensor in (loss, *metrics.values())]
+    recorder.note_replaced_buffers()
+    return recorder.trace
+
+
+@contextmanager
+def forward_only(workload: Workload) -> Iterator[None]:
+    """Builds the autograd graph without keeping its tensors, on weights that may be elsewhere."""
+
+    def refuse(_: None) -> Tensor:
+        raise NeedsBackward
+
+    with ExitStack() as stack:
+        stack.enter_context(asserts_on_host(workload.device))
+        if workload.is_merged:
+            stack.enter_context(workload.borrowed(workload.parameters))
+        else:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse))
+        stack.enter_context(workload.lending())
+        yield
+
+
+class _Recorder(DispatchMode):
+    def __init__(self, workload: Workload, rows: int, skip_repeats: bool) -> None:
+        super().__init__()
+        self.trace = Trace(rows)
+        self._model = workload.model
+        self._skip_repeats = skip_repeats
+        self._repeats = Repeats(workload.device)
+        self._first_of_kind: dict[int, int] = {}
+        self._call: int | None = None
+        self._muted = False
+        self._in_function = False
+        self._modules = [""]
+        self._values = WeakIdKeyDictionary()  # Tensor -> Value
+        self._sharers = WeakIdKeyDictionary()  # Storage -> its Values since the last write
+        self._buffers = _persistent_buffers(workload.model)
+        self._buffer_names = {id(_storage(buffer)): name for name, buffer in self._buffers.items()}
+        self._weight_names: dict[Tensor, str] = {
+            parameter: name for name, parameter in workload.parameters.items()
+        }
+        for parameter, name in self._weight_names.items():
+            self._values[parameter] = Value(
+                tuple(parameter.shape), parameter.dtype, parameter.requires_grad, weight=name
+            )
+
+    @contextmanager
+    def following_modules(self) -> Iterator[None]:
+        names = {module: name for name, module in self._model.named_modules()}
+
+        def enter(module: nn.Module, _: Any) -> None:
+            self._modules.append(names.get(module, self._modules[-1]))
+
+        def leave(*_: Any) -> None:
+            self._modules.pop()
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+            yield
+
+    def around(self, call: UnitCall) -> Any:
+        with self._unwatched():
+            index, kind = len(self.trace.calls), self._repeats.kind(call)
+        arguments = tensors_in(call.inputs)
+        inputs = [self.value(tensor) for tensor in arguments]
+        traced = TracedCall(call.name, kind, call.checkpointed, len(self.trace.nodes), inputs)
+        traced.takes_objects = any(not isinstance(x, _PLAIN) and not callable(x) for x in leaves(call.inputs))
+        traced.input_paths = tuple(tensor_paths(call.inputs))
+        self.trace.calls.append(traced)
+        for leaf in first_places(arguments).values():
+            if not inputs[leaf].is_view:  # Only a tensor that owns its data can be filled in later.
+                inputs[leaf].slots.append((traced.start, Slot(index, "input", leaf)))
+        self._call = index
+        # A single layer is cheap to run, and tensor parallelism pairs it with its neighbours.
+        if self._skip_repeats and self._repeats.knows(kind) and is_composite(call.module):
+            traced.repeats = self._first_of_kind[kind]
+            result = self._stand_in(kind, call, arguments)
+        else:
+            result = call.run()
+            self._first_of_kind.setdefault(kind, index)
+            traced.portable = self._repeats.remember(kind, call, result)
+        results = tensors_in(result)
+        traced.outputs = [self.value(tensor) for tensor in results]
+        traced.output_paths = tuple(tensor_paths(result))
+        for tensor, leaf in first_places(results).items():
+            value = traced.outputs[leaf]
+            if value.producer is not None and value.producer.call == index:
+                value.slots.append((len(self.trace.nodes), Slot(index, "output", leaf)))
+            elif not any(tensor is argument for argument in arguments):
+                traced.portable = False
+        self._call = None
+        return result
+
+    def around_function(self, run: Callable[[], Any], arguments: Any) -> Any:
+        """An `autograd.Function` may launch a kernel that no operator shows. That becomes one node."""
+        given = tensors_in(arguments)
+        inputs, start = [self.value(tensor) for tensor in given], len(self.trace.nodes)
+        was_in_function, self._in_function = self._in_function, True
+        try:
+            result = run()
+        finally:
+            self._in_function = was_in_function
+        storages = {id(_storage(tensor)) for tensor in given}
+        made = {x: self.value(x) for x in tensors_in(result) if id(_storage(x)) not in storages}
+        if made and not _sources(list(made.values()), self.trace.nodes[start:]).issuperset(inputs):
+            node = self._add("kernel", [*inputs, *made.values()], list(made))
+            for value, blank in zip(node.outputs, made.values(), strict=True):
+                value.is_view, value.requires_grad = blank.is_view, blank.requires_grad
+        return result
+
+    def read_pointer(self, tensor: Tensor) -> None:
+        """Outside an `autograd.Function`, there is no telling what a kernel makes of it."""
+        if not self._in_function:
+            self.read_by_host([tensor])
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._muted or func.namespace == "prim":
+            return func(*args, **kwargs)
+        arguments = tensors_in((args, kwargs))
+        inputs = [self.value(tensor) for tensor in arguments]
+        result = func(*args, **kwargs)
+        name = str(func.overloadpacket)
+        if name in _MASKED:
+            self.read_by_host([tensor for tensor in arguments[1:] if tensor.dtype == torch.bool])
+        elif torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags:
+            self.read_by_host(arguments)
+        written = _written(func, args, kwargs)
+        for tensor in written:
+            self._overwrite(tensor)
+        outputs = list(first_places([*tensors_in(result), *written]))[::-1]
+        node = self._add(name, inputs, outputs)
+        node.random = _draws(func, args, kwargs)
+        for tensor, value in zip(outputs, node.outputs, strict=True):
+            value.is_view = func.is_view or tensor._is_view()
+            value.weight = inputs[0].weight if func.is_view else None
+        return result
+
+    def read_by_host(self, tensors: list[Tensor]) -> None:
+        if tensors:
+            self._add("read", [self.value(tensor) for tensor in tensors], []).read_by_host = True
+
+    def read_shape(self, tensor: Tensor) -> None:
+        if not self._muted and (name := self._weight_names.get(tensor)) is not None:
+            self.trace.shape_readers.setdefault(name, set()).add(self._modules[-1])
+
+    def read_dtype(self, tensor: Tensor) -> None:
+        if not self._muted and (name := self._weight_names.get(tensor)) is not None:
+            self.trace.dtypes_read.add(name)
+
+    def value(self, tensor: Tensor) -> Value:
+        """The value that `tensor` holds now, which a write through another view may have changed."""
+        value: Value | None = self._values.get(tensor)
+        if value is None or value.overwritten:
+            sharers = self._sharers.get(_storage(tensor), [])
+            if sharers:
+                value = self._add("alias", [*([value] if value else []), sharers[0]], [tensor]).outputs[0]
+                value.is_view = True
+            else:
+                value = self._hold(tensor, None)
+        value.requires_grad |= tensor.requires_grad
+        return value
+
+    def note_replaced_buffers(self) -> None:
+        for name, buffer in _persistent_buffers(self._model).items():
+            if buffer is not self._buffers.get(name):
+                producer = self.value(buffer).producer
+                self.trace.changed_buffers[name] = producer.call if producer else None
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self._muted = True
+        yield
+        self._muted = False
+
+    def _stand_in(self, kind: int, call: UnitCall, arguments: list[Tensor]) -> Any:
+        with self._unwatched():
+            result = self._repeats.stand_in(kind, call)
+        fresh = [tensor for tensor in first_places(tensors_in(result)) if tensor not in set(arguments)]
+        self._add("repeat", [self.value(tensor) for tensor in arguments], fresh)
+        return result
+
+    def _overwrite(self, tensor: Tensor) -> None:
+        storage = _storage(tensor)
+        for value in self._sharers.pop(storage, []):
+            value.overwritten = True
+        if id(storage) in self._buffer_names:
+            self.trace.changed_buffers[self._buffer_names[id(storage)]] = self._call
+
+    def _add(self, operator: str, inputs: list[Value], outputs: list[Tensor]) -> Node:
+        nodes, segment = self.trace.nodes, max(len(self.trace.calls) - 1, 0)
+        node = Node(len(nodes), operator, self._modules[-1], self._call, segment, inputs, [])
+        nodes.append(node)
+        for value in inputs:
+            value.consumers.append(node)
+        node.outputs = [self._hold(tensor, node) for tensor in outputs]
+        return node
+
+    def _hold(self, tensor: Tensor, producer: Node | None) -> Value:
+        value = Value(tuple(tensor.shape), tensor.dtype, producer=producer)
+        self._values[tensor] = value
+        self._sharers.setdefault(_storage(tensor), []).append(value)
+        return value
+
+
+class _HostReads(TorchFunctionMode):
+    """The ways of reading a tensor that no operator shows."""
+
+    _READS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
+    _SHAPE_READS = frozenset({Tensor.size, Tensor.numel, Tensor.__len__, Tensor.shape.__get__})  # type: ignore[attr-defined]
+    _TYPE_TAKERS = frozenset({Tensor.to, Tensor.type_as, Tensor.new_tensor, Tensor.new, Tensor.type})
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._READS:
+            self._recorder.read_by_host([args[0]])
+        elif func == Tensor.data_ptr:
+            self._recorder.read_pointer(args[0])
+        elif func in self._SHAPE_READS:
+            self._recorder.read_shape(args[0])
+        elif func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
+            self._recorder.read_dtype(args[0])
+        elif func in self._TYPE_TAKERS:
+            for tensor in tensors_in(args[1:] if func in (Tensor.to, Tensor.type_as) else args[:1]):
+                self._recorder.read_dtype(tensor)
+        return func(*args, **(kwargs or {}))
+
+
+def _storage(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if tensor.layout == torch.strided and not tensor.is_nested else tensor
+
+
+def _persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    return {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
+def _sources(values: list[Value], nodes: list[Node]) -> set[Value]:
+    """Everything whose values reach `values` through `nodes`."""
+    found = set(values)
+    for node in reversed(nodes):
+        if not (node.ignores_values or found.isdisjoint(node.outputs)):
+            found.update(node.inputs)
+    return found
+
+
+def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    if not func._schema.is_mutable:
+        return []
+    given = arguments_by_name(func, args, kwargs)
+    names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
+    return tensors_in([given.get(name) for name in names])
+
+
+def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return False
+    has_rate = any(argument.name == "dropout_p" for argument in func._schema.arguments)
+    return not has_rate or arguments_by_name(func, args, kwargs).get("dropout_p", 0) > 0

@@ -1,0 +1,181 @@
+"""`init_from`: filling an empty model from safetensors files, or from its own initialisers."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.checkpoint.initialisers import Initialisers
+from shardwise.checkpoint.names import (
+    differences,
+    first_names,
+    listing,
+    plain_name,
+    shape_difference,
+    stored_tensors,
+)
+from shardwise.checkpoint.safetensors_file import StoredTensor
+from shardwise.checkpoint.weight_files import locate, saved_architectures, tensors_at
+from shardwise.distributed.world import FOREVER_SECONDS, World
+from shardwise.errors import CheckpointError, InputError, ShardwiseWarning
+from shardwise.integrations import peft
+from shardwise.integrations.transformers import weight_names
+from shardwise.integrations.transformers.weight_names import ConvertedTensor
+from shardwise.model.empty import Writes, constructed_value, writes_of
+from shardwise.model.local_shard import shard_views, take_shard
+from shardwise.spec.shard import ShardSpec
+
+Stored = StoredTensor | ConvertedTensor
+
+
+@dataclass(frozen=True)
+class Match:
+    found: dict[str, Stored]
+    """By the model's first name for each tensor. Adapters and a new head are absent."""
+    new_head: list[str]
+    unused_head: list[str]
+
+
+def match_files(model: nn.Module, path: Path) -> Match:
+    tensors = stored_tensors(model)
+    core, name_in_files, stored = _align(model, tensors, tensors_at(path))
+    found: dict[str, Stored] = {}
+    firsts = first_names(tensors)
+    for name, first in firsts.items():
+        if name_in_files.get(name) in stored:
+            found.setdefault(first, stored[name_in_files[name]])
+    missing = [name for name in name_in_files if firsts[name] == name and name not in found]
+    # torch itself loads BatchNorm from before it had this counter.
+    missing = [name for name in missing if not name.endswith(".num_batches_tracked")]
+    known = {*name_in_files.values(), *(name for name, _ in core.named_buffers())}
+    extra = [name for name in stored if name not in known]
+    misshapen = [
+        shape_difference(name, each.shape, tensors[name].shape)
+        for name, each in found.items()
+        if each.shape != tensors[name].shape
+    ]
+    new_head, unused_head = [], []
+    if weight_names.is_transformers_model(core):
+        extra = [name for name in extra if not weight_names.is_retired(core, name)]
+        saved_from = saved_architectures(path)
+        is_other_task = bool(saved_from) and type(core).__name__ not in saved_from
+        is_spare = weight_names.is_head if is_other_task else weight_names.is_unused_head
+        unused_head = [name for name in extra if is_spare(core, name)]
+        if is_other_task:
+            new_head = [name for name in missing if weight_names.is_head(core, name_in_files[name])]
+    missing = [name for name in missing if name not in new_head]
+    if found_wrong := differences(missing, [name for name in extra if name not in unused_head], misshapen):
+        raise CheckpointError(
+            f"{path} does not fit this {type(core).__name__}. {found_wrong} Build the model with the "
+            "configuration that these weights were saved from."
+        )
+    return Match(found, new_head, unused_head)
+
+
+def _align(
+    model: Any, tensors: dict[str, Tensor], on_disk: dict[str, StoredTensor]
+) -> tuple[nn.Module, dict[str, str], dict[str, Stored]]:
+    """The module that the files hold, its name for each of `tensors`, and the files' under those names."""
+    name_in_files = {name: plain_name(name) for name in tensors}
+    on_disk = _unwrapped(on_disk, set(name_in_files.values()))
+    if peft.is_peft_model(model) and on_disk.keys().isdisjoint(name_in_files.values()):
+        base_names = {name: peft.base_name(model, plain) for name, plain in name_in_files.items()}
+        name_in_files = {name: base for name, base in base_names.items() if base is not None}
+        model = model.get_base_model()
+    wanted = {in_files: tensors[name] for name, in_files in name_in_files.items()}
+    if not weight_names.is_transformers_model(model) or on_disk.keys() <= wanted.keys():
+        return model, name_in_files, dict(on_disk)
+    return model, name_in_files, weight_names.rename_stored(model, on_disk, wanted)
+
+
+def _unwrapped(stored: dict[str, StoredTensor], wanted: set[str]) -> dict[str, StoredTensor]:
+    stored = {plain_name(name): each for name, each in stored.items()}
+    # A model may have a child called "module" of its own.
+    while stored and wanted.isdisjoint(stored) and all(name.startswith("module.") for name in stored):
+        stored = {name.removeprefix("module."): each for name, each in stored.items()}
+    return stored
+
+
+class Source:
+    """Gives any part of any weight, the same on every rank. It holds at most one whole weight at a time."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        seed: int,
+        stored: dict[str, Stored],
+        constructed: dict[str, Tensor],
+        writes: dict[str, Writes],
+    ) -> None:
+        tensors = stored_tensors(model)
+        self._firsts = first_names(tensors)
+        self._dtypes = {name: tensor.dtype for name, tensor in tensors.items()}
+        self._buffers = [name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)]
+        self._empty = {name for name, tensor in tensors.items() if tensor.is_meta}
+        self._stored = stored
+        self._constructed = constructed
+        self._initialisers = Initialisers(model, seed, writes)
+
+    def read(self, name: str, spec: ShardSpec) -> Tensor:
+        """A new CPU tensor in the parameter's dtype."""
+        name = self._firsts[name]
+        part = torch.empty(spec.shape, dtype=self._dtypes[name], device="cpu")
+        stored = self._stored.get(name)
+        if isinstance(stored, StoredTensor):
+            for box, view in shard_views(spec, part):
+                stored.copy_to(view, box)
+        elif part.numel():
+            whole = self._start(name) if stored is None else stored.whole()
+            part = take_shard(spec, whole).to(part.dtype)
+        return part
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Those that the files hold."""
+        found = {name: self._stored.get(self._firsts[name]) for name in self._buffers}
+        return {name: each.whole().to(self._dtypes[name]) for name, each in found.items() if each}
+
+    def _start(self, name: str) -> Tensor:
+        value = self._initialisers.make(name) if name in self._empty else None
+        value = self._constructed.get(name) if value is None else value
+        if value is None:
+            raise InputError(
+                f"{name} is empty, and no initialiser gives it values. Give its module a reset_parameters() "
+                "method that does, build that module outside empty_weights(), or give init_from."
+            )
+        return value
+
+
+def open_source(
+    model: nn.Module, init_from: str | os.PathLike[str] | None, seed: int, world: World
+) -> Source:
+    """All ranks call it. Files that do not fit the model are refused here, before anything is read."""
+    match = Match({}, [], []) if init_from is None else _match(model, init_from, world)
+
+    def constructed() -> tuple[dict[str, Tensor], dict[str, Writes]]:
+        parameters = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if name not in match.found and (parameter.is_meta or init_from is not None)
+        }
+        values = {name: constructed_value(parameter) for name, parameter in parameters.items()}
+        writes = {name: writes_of(parameter) for name, parameter in parameters.items() if parameter.is_meta}
+        return {name: value.cpu() for name, value in values.items() if value is not None}, writes
+
+    return Source(model, seed, match.found, *world.run_on_rank0("init_from", constructed))
+
+
+def _match(model: nn.Module, init_from: str | os.PathLike[str], world: World) -> Match:
+    paths, matches = [], []
+    with world.deadline(FOREVER_SECONDS):  # A download takes as long as it takes; the hub's cache has locks.
+        world.together("init_from", lambda: paths.append(locate(init_from)))
+    world.together("init_from", lambda: matches.append(match_files(model, paths[0])))
+    match = matches[0]
+    if world.rank == 0 and (match.new_head or match.unused_head):
+        parts = {"Newly initialised": match.new_head, "Not used": match.unused_head}
+        details = " ".join(f"{kind}: {listing(names)}." for kind, names in parts.items() if names)
+        warnings.warn(f"{init_from} was saved for another task. {details}", ShardwiseWarning, stacklevel=2)
+    return match

@@ -1,0 +1,118 @@
+"""Reading the training state into any layout. Nothing changes until every rank has checked its part."""
+
+import copy
+import os
+import warnings
+from typing import Any
+
+from shardwise.checkpoint import optimizer_state
+from shardwise.checkpoint.manifest import MANIFEST_FILE, damaged
+from shardwise.checkpoint.names import differences, plain_name, shape_difference
+from shardwise.checkpoint.plain_data import decode
+from shardwise.checkpoint.planners import ShardLoadPlanner, keyed
+from shardwise.checkpoint.state import TrainingState, restore_generators
+from shardwise.checkpoint.storage import CheckpointReader
+from shardwise.distributed.world import FOREVER_SECONDS, World
+from shardwise.errors import CheckpointError, ShardwiseWarning
+
+_VALUES = ("extra", "progress", "optimizer", "scheduler", "generators")
+
+
+def load_state(path: str | os.PathLike[str], state: TrainingState, world: World) -> Any:
+    """All ranks call it. Fills the state's tensors, replaces its `progress`, and returns `extra`."""
+    shard = {plain_name(each.name): each.spec.full_shape for each in state.parameters + state.buffers}
+    shapes = {name: shape for part in world.all_gather_object("load", shard) for name, shape in part.items()}
+    load = _Load(path, state, world)
+    with world.deadline(FOREVER_SECONDS):  # A slow disk is no hang.
+        if len(set(world.together("load", lambda: load.check(shapes)))) > 1:
+            raise CheckpointError(f"The ranks find different checkpoints at {path}. Use one that all share.")
+        load.warn_of_unused()
+        world.together("load", load.apply)
+    return load.values["extra"]
+
+
+class _Load:
+    def __init__(self, path: str | os.PathLike[str], state: TrainingState, world: World) -> None:
+        self._path = path
+        self._state = state
+        self._world = world
+        self._shards = keyed("model", state.parameters + state.buffers) + keyed(
+            "average", state.average or []
+        )
+
+    def check(self, shapes: dict[str, tuple[int, ...]]) -> str:
+        """Reads all that this rank needs, and keeps none of it. Returns what tells saves apart."""
+        self._reader = reader = CheckpointReader(self._path)
+        try:
+            self.values = {name: decode(reader.manifest.values[name]) for name in _VALUES}
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise damaged(reader.folder / MANIFEST_FILE, repr(error)) from error
+        self._check_model(shapes)
+        saved = self.values["optimizer"]
+        if why := optimizer_state.mismatch(self._state, saved) or self._lack() or self._scheduler_mismatch():
+            raise CheckpointError(
+                f"Cannot resume from {self._path}: {why}. Build the trainer as the saved one was built. To "
+                "take only the weights, run `shardwise export` and give the result as init_from."
+            )
+        outlines = optimizer_state.outline_state(self._state, saved, reader.manifest.tensors)
+        reader.verify(ShardLoadPlanner(self._shards + outlines, reader.read_metadata()).create_local_plan())
+        return reader.manifest.data_folder
+
+    def warn_of_unused(self) -> None:
+        unused = {
+            "moving average": self._state.average is None and self._reader.manifest.shapes("average"),
+            "scheduler": self._state.scheduler is None and self.values["scheduler"],
+        }
+        for what in (what for what, is_unused in unused.items() if is_unused and self._world.rank == 0):
+            message = f"{self._path} holds a {what} and this trainer has none, so that is not loaded."
+            warnings.warn(message, ShardwiseWarning, stacklevel=2)
+
+    def apply(self) -> None:
+        state, values, reader = self._state, self.values, self._reader
+        if state.scheduler is not None:
+            state.scheduler.load_state_dict(values["scheduler"]["state"])
+        unfilled = optimizer_state.restore(state, values["optimizer"], reader.manifest.tensors)
+        planner = ShardLoadPlanner(self._shards + unfilled, reader.read_metadata())
+        reader.read_data(planner.create_local_plan(), planner).wait()
+        # A script that draws the same batch on every rank goes on doing so on more ranks.
+        generators = values["generators"]
+        restore_generators(generators[self._world.rank % len(generators)], self._world.device)
+        state.progress = values["progress"]
+
+    def _check_model(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        stored = self._reader.manifest.shapes("model")
+        both = [name for name in shapes if name in stored]
+        found_wrong = differences(
+            [name for name in shapes if name not in stored],
+            [name for name in stored if name not in shapes],
+            [
+                shape_difference(name, stored[name], shapes[name])
+                for name in both
+                if stored[name] != shapes[name]
+            ],
+        )
+        if found_wrong:
+            raise CheckpointError(
+                f"{self._path} is a checkpoint of another model. {found_wrong} Build it as it was saved."
+            )
+
+    def _lack(self) -> str | None:
+        absent = [shard.name for shard in self._shards if shard.name not in self._reader.manifest.tensors]
+        return f"it has no moving average of {absent[0].removeprefix('average.')}" if absent else None
+
+    def _scheduler_mismatch(self) -> str | None:
+        scheduler, saved = self._state.scheduler, self.values["scheduler"]
+        if scheduler is None:
+            return None
+        if saved is None:
+            return "it was saved without a scheduler"
+        if saved["class"] != type(scheduler).__name__:
+            return f"its scheduler is {saved['class']}, not {type(scheduler).__name__}"
+        before = copy.copy(scheduler.state_dict())
+        try:
+            scheduler.load_state_dict(copy.deepcopy(saved["state"]))
+        except Exception as error:
+            return f"this {saved['class']} does not take the saved state ({error!r})"
+        finally:
+            scheduler.load_state_dict(before)
+        return None

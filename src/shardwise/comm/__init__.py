@@ -1,1 +1,0 @@
-"""Ranks, their devices and the groups that join them."""

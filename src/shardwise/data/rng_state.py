@@ -1,0 +1,53 @@
+"""The RNG state of torch, Python and numpy."""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+_HOST = torch.device("cpu")
+
+
+class RNGState:
+    """Where every generator stands now, on the host and on `device`."""
+
+    def __init__(self, device: torch.device = _HOST) -> None:
+        self._device = device
+        self.torch = [generator.get_state() for generator in torch_generators(device)]
+        self.python = random.getstate()
+        self.numpy: Any = np.random.get_state()
+
+    def restore(self) -> None:
+        for generator, state in zip(torch_generators(self._device), self.torch, strict=True):
+            generator.set_state(state)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+
+
+@contextmanager
+def rng_state_kept(device: torch.device = _HOST) -> Iterator[None]:
+    state = RNGState(device)
+    try:
+        yield
+    finally:
+        state.restore()
+
+
+def seed_host(*key: int | str) -> None:
+    """Seeds torch's CPU generator, Python's and numpy's from a key, alike in every process."""
+    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed >> 32)  # torch uses the low half; the same half would give the same draws.
+
+
+def torch_generators(device: torch.device) -> list[torch.Generator]:
+    """The host's, then the device's own if it has one."""
+    if device.type != "cuda":
+        return [torch.default_generator]
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return [torch.default_generator, torch.cuda.default_generators[index]]

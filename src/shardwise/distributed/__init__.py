@@ -1,0 +1,1 @@
+"""Ranks, their devices, and the process groups that join them."""

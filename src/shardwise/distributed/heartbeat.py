@@ -1,0 +1,127 @@
+"""Each rank's heartbeat in the job's store, from which the others tell which rank is missing, and why."""
+
+import json
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import asdict, dataclass, replace
+
+import torch.distributed as dist
+
+BEAT_SECONDS = 0.5
+_CLOSING = "closing"
+FINISHED = "reached the end of its script"
+SAME_CALLS = "Every rank must make the same calls in the same order, so keep them out of `if is_main():`."
+_NAMED_RANKS = 8
+
+
+@dataclass(frozen=True)
+class Beat:
+    count: int = 0
+    waiting: bool = False
+    """For other ranks, or for its GPU."""
+    place: str = ""
+    ending: str | None = None
+    """How the rank's script ended, as the end of a sentence that begins with the rank."""
+    verdict: str | None = None
+    """Whom the rank blamed when it stopped waiting. It is then not the cause itself."""
+
+
+class Heartbeat:
+    """Beats from a thread of its own, with its own connection to the store."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, observe: Callable[[], Beat]) -> None:
+        self._shared_store = store  # Where this process serves it, it must outlive the process group.
+        self._store = dist.PrefixStore("shardwise/heartbeat", store.clone())  # type: ignore[attr-defined]
+        self._rank, self._size, self._observe = rank, size, observe
+        self._stopped = threading.Event()
+        self._store_closes = False
+        self._last_seen: list[Beat] | None = None
+        self._write(Beat())
+        self._thread = threading.Thread(target=self._run, name="shardwise-heartbeat", daemon=True)
+        self._thread.start()
+
+    def read(self) -> list[Beat] | None:
+        """Every rank's latest beat, or None if the store is out of reach."""
+        if not self._thread.is_alive():
+            return self._last_seen
+        answer: Future[list[Beat] | None] = Future()
+        # A store whose host has vanished blocks its callers, so the asking is left to a thread.
+        threading.Thread(target=lambda: answer.set_result(self._read()), daemon=True).start()
+        try:
+            return answer.result(timeout=6 * BEAT_SECONDS)
+        except TimeoutError:
+            return None
+
+    def stop(self, *, store_closes: bool) -> None:
+        """Beats a last time. If the store ends with this process, tells the others to let go of it."""
+        self._store_closes = store_closes
+        self._stopped.set()
+        self._thread.join(timeout=4 * BEAT_SECONDS)
+
+    def _read(self) -> list[Beat] | None:
+        try:
+            values = self._store.multi_get([str(rank) for rank in range(self._size)])
+        except RuntimeError:
+            return None
+        return [Beat(**json.loads(value)) for value in values]
+
+    def _run(self) -> None:
+        count, stopping = 0, False
+        try:
+            while not stopping:
+                stopping = self._stopped.wait(BEAT_SECONDS)
+                if self._store.check([_CLOSING]):
+                    self._last_seen = self._read()
+                    return
+                count += 1
+                self._write(replace(self._observe(), count=count))
+            if self._store_closes:
+                self._store.set(_CLOSING, "")
+        except RuntimeError:
+            return  # The store is gone. Whoever next waits for a rank finds that out, and says so.
+
+    def _write(self, beat: Beat) -> None:
+        self._store.set(str(self._rank), json.dumps(asdict(beat)))
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > _NAMED_RANKS:
+        return f"ranks {', '.join(map(str, ranks[:_NAMED_RANKS]))} and {len(ranks) - _NAMED_RANKS} more"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
+
+
+def is_decisive(before: Sequence[Beat], after: Sequence[Beat]) -> bool:
+    """Whether a later reading could say no more."""
+    if any(beat.verdict or beat.ending for beat in after):
+        return True
+    return all(new.count > old.count for old, new in zip(before, after, strict=True))
+
+
+def blame(before: Sequence[Beat], after: Sequence[Beat], me: int, label: str, seconds: float) -> str:
+    others = {rank: beat for rank, beat in enumerate(after) if rank != me}
+    if verdict := next((beat.verdict for beat in others.values() if beat.verdict), None):
+        return verdict
+    waiter = f"Rank {me} waited in {label} for"
+    if raised := [rank for rank, beat in others.items() if beat.ending not in (None, FINISHED)]:
+        return f"{waiter} rank {raised[0]}, which {others[raised[0]].ending}"
+    if finished := [rank for rank, beat in others.items() if beat.ending]:
+        return f"{waiter} {name_ranks(finished)}, which {FINISHED} without that call. {SAME_CALLS}"
+    if silent := [rank for rank, beat in others.items() if beat.count == before[rank].count]:
+        place = others[silent[0]].place
+        return (
+            f"{waiter} {name_ranks(silent)}, which gave no sign of life: killed, frozen, or on a host that "
+            f"has vanished.{f' Rank {silent[0]} was last at {place}.' if place else ''}"
+        )
+    if busy := [rank for rank, beat in others.items() if not beat.waiting]:
+        return (
+            f"{waiter} {name_ranks(busy)}, which did not arrive within the timeout of {seconds:g} s. "
+            f"Rank {busy[0]} is at {others[busy[0]].place}. If it is only slow, raise Trainer's timeout."
+        )
+    places = "; ".join(f"rank {rank} at {beat.place}" for rank, beat in list(others.items())[:_NAMED_RANKS])
+    return (
+        f"{waiter} the other ranks, which are all waiting too: {places}. Either the network is too slow for "
+        f"the timeout of {seconds:g} s, or the ranks wait for different things. {SAME_CALLS}"
+    )

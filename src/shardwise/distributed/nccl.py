@@ -1,0 +1,101 @@
+"""Collectives for CUDA tensors, and telling NCCL's own failures from a lost rank."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise._torch_compat import abort_group, is_open
+from shardwise.distributed.work import Work
+
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+_IS_NCCLS = re.compile(r"NCCL ([Ee]rror|communicator|operation)|nccl([A-Z]\w+Error|Invalid)")
+_PEER_IS_GONE = re.compile(
+    r"remote process exited|ncclRemoteError|Connection (closed|reset)|was aborted|timed out|timeout",
+    re.IGNORECASE,
+)
+_USUAL_CAUSES = {
+    r"/dev/shm|shared memory": (
+        "The usual cause is a small /dev/shm, which Docker makes 64 MB: start the container with "
+        "--shm-size=1g or --ipc=host."
+    ),
+    r"out of memory|Failed to CUDA calloc": (
+        "NCCL found no room on the GPU for its buffers: set a lower memory_limit, or end the other "
+        "programs on it."
+    ),
+    r"invalid device ordinal|peer access": (
+        "The usual cause is that a rank cannot see the other GPUs of its host: under Slurm, ask for "
+        "--gpus-per-node in place of --gpus-per-task."
+    ),
+    r"socket[A-Z]|NET/Socket|socket interface": (
+        "The usual cause is a network interface that the other hosts cannot reach: set NCCL_SOCKET_IFNAME."
+    ),
+    r"unhandled system error|ncclSystemError": (
+        "The usual causes are a small /dev/shm (start Docker with --shm-size=1g or --ipc=host), and a wrong "
+        "network interface (set NCCL_SOCKET_IFNAME)."
+    ),
+}
+"""By the marks in an error, most specific first. torch's own text for any system error mentions sockets."""
+_MORE = "For NCCL's own account, start the job with `NCCL_DEBUG=INFO shardwise run --log-dir logs ...`."
+
+
+class NcclCollectives:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    def send(self, tensor: Tensor, index: int) -> Work:
+        return self._message(dist.isend, tensor, index)
+
+    def receive(self, tensor: Tensor, index: int) -> Work:
+        return self._message(dist.irecv, tensor, index)
+
+    def broadcast(self, tensor: Tensor, source_index: int) -> Work:
+        data = tensor.data.view(-1).view(torch.uint8)
+        return _started(dist.broadcast(data, group=self._group, group_src=source_index, async_op=True))
+
+    def all_gather(self, flat: Tensor) -> Work:
+        return _started(_all_gather(flat.data, self._mine(flat), group=self._group, async_op=True))
+
+    def reduce_scatter(self, flat: Tensor) -> Work:
+        return _started(_reduce_scatter(self._mine(flat), flat.data, group=self._group, async_op=True))
+
+    def all_reduce(self, tensor: Tensor) -> Work:
+        return _started(dist.all_reduce(tensor.data, group=self._group, async_op=True))
+
+    def close(self, *, failed: bool) -> None:
+        """Destroying waits for the kernels under way, and so for the other ranks. Aborting ends them."""
+        if is_open(self._group):
+            (abort_group if failed else dist.destroy_process_group)(self._group)
+
+    def _mine(self, flat: Tensor) -> Tensor:
+        return flat.data.tensor_split(self._group.size())[self._group.rank()]
+
+    def _message(self, operation: Callable[..., Any], tensor: Tensor, index: int) -> Work:
+        # A batch uses the group's warm communicator. A lone send would make another, and block while it does.
+        batch = [dist.P2POp(operation, tensor.data, group=self._group, group_peer=index)]
+        return Work(*(work.wait for work in dist.batch_isend_irecv(batch)))
+
+
+def _started(work: Any) -> Work:
+    return Work(work.wait)
+
+
+def is_nccl_error(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and _IS_NCCLS.search(str(error)) is not None
+
+
+def is_nccls_own_fault(error: BaseException) -> bool:
+    """Otherwise it may only echo the failure of another rank."""
+    return is_nccl_error(error) and not _PEER_IS_GONE.search(str(error))
+
+
+def describe_nccl_error(error: BaseException, rank: int, label: str) -> str:
+    """Quotes the error, without the C++ frames that torch may add, and gives its usual cause."""
+    said = " ".join(str(error).split("Exception raised from")[0].split())
+    cause = next((text for marks, text in _USUAL_CAUSES.items() if re.search(marks, said)), None)
+    return "\n".join(filter(None, (f"NCCL failed on rank {rank} in {label}: {said}", cause, _MORE)))

@@ -1,0 +1,83 @@
+"""Combining small Python values over gloo, in the rounds of `spec.rounds`."""
+
+import pickle
+import struct
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwise.distributed import errors
+from shardwise.spec.rounds import rounds_of
+
+T = TypeVar("T")
+
+SLOT_BYTES = 4096
+"""The size of a round's message. What does not fit follows in a second, to the same rank."""
+
+_LENGTH = struct.Struct("<Q")
+_GAVE_UP = b""
+"""Sent in place of a pickle."""
+
+
+class ObjectCollectives:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self._rank = group, group.rank()
+        self._rounds = rounds_of(self._rank, group.size())
+        self._sends: list[dist.Work] = []
+        """gloo moves a message only while its work is kept."""
+
+    def reduce(self, value: T, combine: Callable[[T, T], T], timeout_seconds: float) -> T:
+        """Every rank's value, combined in rank order.
+
+        All ranks make the same calls of `combine` on the way to the result, and so get the same bits.
+        """
+        timeout = timedelta(seconds=timeout_seconds)
+        unserved = deque(rank for each in self._rounds for rank in each.targets)
+        for source, targets in self._rounds:
+            payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            try:
+                for _ in targets:
+                    self._send(payload, unserved.popleft())
+                payload = self._receive(source, timeout)
+                while self._sends:
+                    self._sends.pop().wait(timeout)
+            except RuntimeError:
+                self._give_up(unserved)
+                raise
+            theirs = errors.unpickle(payload)
+            value = combine(theirs, value) if source < self._rank else combine(value, theirs)
+        return value
+
+    def _give_up(self, waiting: Iterable[int]) -> None:
+        """Only a few ranks see a lost one's connection close. The others would sit out the timeout."""
+        for rank in waiting:
+            with suppress(RuntimeError):
+                self._send(_GAVE_UP, rank)
+
+    def _send(self, payload: bytes, rank: int) -> None:
+        framed = _as_tensor(bytearray(_LENGTH.pack(len(payload)) + payload).ljust(SLOT_BYTES, b"\0"))
+        parts = [framed] if len(framed) == SLOT_BYTES else [framed[:SLOT_BYTES], framed[SLOT_BYTES:]]
+        self._sends += [self._group.send([part], rank, 0) for part in parts]
+
+    def _receive(self, source: int, timeout: timedelta) -> bytes:
+        def read(count: int) -> bytearray:
+            buffer = bytearray(count)
+            self._group.recv([_as_tensor(buffer)], source, 0).wait(timeout)
+            return buffer
+
+        framed = read(SLOT_BYTES)
+        stop = _LENGTH.size + _LENGTH.unpack_from(framed)[0]
+        if stop > SLOT_BYTES:
+            framed += read(stop - SLOT_BYTES)
+        if (payload := bytes(framed[_LENGTH.size : stop])) == _GAVE_UP:
+            raise dist.DistNetworkError(f"Rank {source} lost contact with another rank.")
+        return payload
+
+
+def _as_tensor(buffer: bytearray) -> torch.Tensor:
+    return torch.frombuffer(buffer, dtype=torch.uint8)

@@ -1,0 +1,60 @@
+"""What a script may ask about its rank, before any trainer exists and under plain `python`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+import torch.distributed as dist
+
+from shardwise.distributed.env import read_rank_env
+from shardwise.distributed.errors import PackedError
+from shardwise.distributed.init import claim_device
+from shardwise.distributed.world import FOREVER_SECONDS, world
+
+_inside_main_first = ContextVar("inside_main_first", default=False)
+
+
+def is_main() -> bool:
+    """Whether this is rank 0, which should do the logging. Waits for no other rank."""
+    return (dist.get_rank() if dist.is_initialized() else read_rank_env().rank) == 0
+
+
+def device() -> torch.device:
+    """This rank's GPU, or the CPU where there is none. Waits for no other rank."""
+    return claim_device(read_rank_env())
+
+
+def barrier() -> None:
+    """Waits until every rank has called it."""
+    world().barrier("barrier")
+
+
+@contextmanager
+def main_first() -> Iterator[None]:
+    """Rank 0 runs the block first, for as long as it takes, and then the others do. For downloads and caches.
+
+    If rank 0 raises, the others raise the same error and do not run the block.
+    """
+    if _inside_main_first.get():
+        yield
+        return
+    is_first = world().rank == 0
+    if not is_first and (failure := _meet_after_main(None)):
+        failure.throw()
+    token = _inside_main_first.set(True)
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = PackedError.of(error, 0)
+        raise
+    finally:
+        _inside_main_first.reset(token)
+        if is_first:
+            _meet_after_main(failure)
+
+
+def _meet_after_main(failure: PackedError | None) -> PackedError | None:
+    with world().deadline(FOREVER_SECONDS):
+        return world().all_gather_object("main_first", failure)[0]

@@ -1,0 +1,244 @@
+"""All the ranks of a job, and the small exchanges that keep them in step."""
+
+import atexit
+import operator
+import pickle
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from shardwise.distributed import errors, init, nccl
+from shardwise.distributed.env import read_rank_env
+from shardwise.distributed.errors import LostContactError, PackedError, RemoteTraceback, is_lost_contact
+from shardwise.distributed.heartbeat import SAME_CALLS, name_ranks
+from shardwise.distributed.network import allow_many_sockets
+from shardwise.distributed.object_collectives import ObjectCollectives
+from shardwise.distributed.watchdog import Watchdog
+from shardwise.errors import RankError
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT_SECONDS = 600.0
+JOIN_SECONDS = 1800.0
+"""Ranks arrive when their script first needs the others, which may be after a long download."""
+FOREVER_SECONDS = 365 * 24 * 3600.0
+
+
+class _Failure(NamedTuple):
+    rank: int
+    error: PackedError
+
+
+class World:
+    """Every rank makes the same calls, in the same order. A world of one has no process group."""
+
+    def __init__(
+        self, device: torch.device, control: dist.ProcessGroup | None = None, host: str = ""
+    ) -> None:
+        self.device = device
+        self.control = control
+        self.rank = control.rank() if control else 0
+        self.size = control.size() if control else 1
+        self.trainers_built = 0
+        self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
+        self._exchange = ObjectCollectives(control) if control else None
+        self._watch = Watchdog(control, device) if control else None
+        names = self.all_gather_object("join", (socket.gethostname(), host))
+        distinct = list(dict.fromkeys(names))
+        self.hosts = tuple(distinct.index(name) for name in names)
+
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        """Sets how long the exchanges inside wait for the other ranks."""
+        before, self.timeout_seconds = self.timeout_seconds, min(seconds, FOREVER_SECONDS)
+        try:
+            yield
+        finally:
+            self.timeout_seconds = before
+
+    @contextmanager
+    def watching(self, label: str, seconds: float) -> Iterator[None]:
+        """For a call in which ranks wait for each other: a wait that fails names the rank that is missing."""
+        watch = self._watch
+        if watch is None:
+            yield
+            return
+        outer, watch.call, watch.thread_id = watch.call, (label, seconds), threading.get_ident()
+        try:
+            with self.deadline(seconds), self._explaining(label):
+                yield
+        finally:
+            watch.call = outer
+
+    def leave(self) -> None:
+        """Stops the heartbeat, and tells the other ranks how this one ended."""
+        if self._watch is not None:
+            self._watch.stop(linger=max(self.hosts) > 0)
+            self._watch = None
+
+    @contextmanager
+    def _explaining(self, label: str) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if self._watch is None:
+                raise
+            label, seconds = self._watch.call or (label, self.timeout_seconds)
+            if nccl.is_nccls_own_fault(error):
+                rank = error.__cause__.rank if isinstance(error.__cause__, RemoteTraceback) else self.rank
+                raise RankError(self._watch.tell(nccl.describe_nccl_error(error, rank, label))) from error
+            if not is_lost_contact(error):
+                raise
+            verdict = self._watch.explain(label, seconds)
+            if nccl.is_nccl_error(error):
+                verdict = LostContactError(f"{verdict}\n{nccl.describe_nccl_error(error, self.rank, label)}")
+            raise verdict from error
+
+    def reduce(self, label: str, value: T, combine: Callable[[T, T], T]) -> T:
+        """Every rank's `value`, combined in rank order. All get the same bits, in log2(size) rounds.
+
+        `label` names the call, and must be the same on all. `combine` must not raise.
+        """
+        if self._exchange is None:
+            return value
+
+        def if_in_step(low: tuple[T, str] | None, high: tuple[T, str] | None) -> tuple[T, str] | None:
+            return (combine(low[0], high[0]), low[1]) if low and high and low[1] == high[1] else None
+
+        mine = cast("tuple[T, str] | None", (value, label))
+        with self._explaining(label):
+            result = self._exchange.reduce(mine, if_in_step, self.timeout_seconds)
+            if result is not None:
+                return result[0]
+            raise _out_of_step(self._exchange.reduce([label], operator.add, self.timeout_seconds))
+
+    def all_gather_object(self, label: str, value: T) -> list[T]:
+        """Every rank's `value`, by rank. Its cost grows with the ranks, so a step uses `reduce`."""
+        if self._exchange is None:
+            return [value]
+        pickles = self.reduce(label, [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], operator.add)
+        return [errors.unpickle(each) for each in pickles]
+
+    def barrier(self, label: str) -> None:
+        self.reduce(label, None, lambda *_: None)
+
+    def together(self, label: str, fn: Callable[[], T]) -> list[T]:
+        """Runs `fn` on each rank. Returns all results, or raises the lowest failing rank's error on all."""
+        return self._share(label, *_attempt(fn))
+
+    def reduce_together(self, label: str, fn: Callable[[], T], combine: Callable[[T, T], T]) -> T:
+        """As `together`, with the results combined as by `reduce`."""
+        result: T = self._reduce_outcomes(label, *_attempt(fn), combine)
+        return result
+
+    def run_on_rank0(self, label: str, fn: Callable[[], T]) -> T:
+        """Runs `fn` on rank 0, for as long as it takes, and gives its result or its error to all."""
+        self.barrier(label)  # Ranks that are out of step find out before `fn` has any effect.
+        value, error = _attempt(fn) if self.rank == 0 else (None, None)
+        with self.deadline(FOREVER_SECONDS):
+            result: T = self._share(label, value, error)[0]
+        return result
+
+    def _share(self, label: str, value: Any, error: Exception | None) -> list[Any]:
+        if self._exchange is None and error is None:
+            return [value]
+        mine = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)]
+        return [errors.unpickle(each) for each in self._reduce_outcomes(label, mine, error, operator.add)]
+
+    def _reduce_outcomes(
+        self, label: str, value: Any, error: Exception | None, combine: Callable[[Any, Any], Any]
+    ) -> Any:
+        if error is not None and self._exchange is None:
+            raise error
+
+        def first_failure_or_both(low: Any, high: Any) -> Any:
+            failures = [each for each in (low, high) if isinstance(each, _Failure)]
+            return failures[0] if failures else combine(low, high)
+
+        mine = value if error is None else _Failure(self.rank, PackedError.of(error, self.rank))
+        try:
+            outcome = self.reduce(label, mine, first_failure_or_both)
+        except RankError:
+            if error is None:
+                raise
+            outcome = mine  # This rank's error is what put it out of step.
+        if isinstance(outcome, _Failure):
+            if outcome.rank == self.rank and error is not None:
+                raise error
+            outcome.error.throw()
+        return outcome
+
+
+def _attempt(fn: Callable[[], T]) -> tuple[T | None, Exception | None]:
+    try:
+        return fn(), None
+    except Exception as error:
+        return None, error
+
+
+def _out_of_step(labels: list[str]) -> RankError:
+    callers: dict[str, list[int]] = {}
+    for rank, label in enumerate(labels):
+        callers.setdefault(label, []).append(rank)
+    calls = ", but ".join(f"{name_ranks(ranks)} called {label}" for label, ranks in callers.items())
+    return RankError(f"The ranks are out of step: {calls}. {SAME_CALLS}")
+
+
+_joined: World | None = None
+_joined_through: dist.ProcessGroup | None = None
+
+
+def world(timeout_seconds: float | None = None) -> World:
+    """This process's world. The first call joins the other ranks, or adopts the script's process group.
+
+    `timeout_seconds` bounds the wait for ranks that never arrive, and becomes the timeout of later exchanges.
+    """
+    global _joined, _joined_through
+    if timeout_seconds is not None:
+        timeout_seconds = min(timeout_seconds, FOREVER_SECONDS)
+    if _joined is None or dist.group.WORLD is not _joined_through:  # The script made or destroyed a group.
+        built = trainers_built()
+        if _joined is not None:
+            _joined.leave()
+        _joined = _join(timeout_seconds or JOIN_SECONDS)
+        _joined.trainers_built, _joined_through = built, dist.group.WORLD
+    if timeout_seconds is not None:
+        _joined.timeout_seconds = timeout_seconds
+    return _joined
+
+
+def trainers_built() -> int:
+    """In this process. Waits for no other rank."""
+    return 0 if _joined is None else _joined.trainers_built
+
+
+def _join(seconds: float) -> World:
+    env = read_rank_env()
+    device = init.claim_device(env)
+    if env.size > 1:
+        init.choose_interfaces(env)
+        if not env.one_host:
+            allow_many_sockets()
+    if dist.group.WORLD is not None:
+        init.await_ranks(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), seconds)
+    elif env.size > 1:
+        init.make_default_group(env, device, seconds)
+        atexit.register(_destroy_default_group)
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return World(device)
+    joined = World(device, init.new_group(range(dist.get_world_size()), "gloo", JOIN_SECONDS), env.host)
+    atexit.register(joined.leave)
+    init.check_gpus(joined.all_gather_object("join", init.gpu_identity(device)))
+    return joined
+
+
+def _destroy_default_group() -> None:
+    """After an error, collectives may be under way, and this would wait for them."""
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

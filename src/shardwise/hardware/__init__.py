@@ -1,0 +1,1 @@
+"""Clusters from text, files and the catalogue. No torch."""

@@ -1,0 +1,132 @@
+"""Cluster files, in TOML or JSON: what `shardwise probe` writes, and what users write by hand."""
+
+import json
+import tomllib
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import InputError
+from shardwise.hardware.catalogue import Catalogue
+from shardwise.hardware.checked_table import CheckedTable
+from shardwise.hardware.cluster_text import build_cluster
+from shardwise.hardware.links import OPERATIONS
+from shardwise.spec.cluster import Cluster, Device, Link
+from shardwise.spec.files import read_small_text, write_atomically
+
+VERSION = 1
+MAX_FILE_BYTES = 4 * 2**20
+_KEYS = ("version", "name", "hosts", "link", "network", "measured", "assumptions", "devices", "links")
+
+
+def read_cluster_file(path: Path, network: str | None = None) -> Cluster:
+    values = _parse(path)
+    version = CheckedTable(values, str(path)).number("version", VERSION)
+    if version > VERSION:
+        raise InputError(
+            f"{path} is a cluster file of version {version:g}, and this shardwise reads version {VERSION}. "
+            "Upgrade shardwise, or write the file again with `shardwise probe`."
+        )
+    table = CheckedTable(values, str(path), _KEYS)
+    if not table.texts("hosts"):
+        raise table.wrong("hosts", 'the devices, such as hosts = "4x8xH100"')
+    link, own_network = (table.text(key) if key in table else None for key in ("link", "network"))
+    catalogue = Catalogue(table)
+    try:
+        cluster = build_cluster(table.values["hosts"], catalogue, link=link, network=network or own_network)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return replace(
+        cluster,
+        name=table.text("name", cluster.name),
+        measured=table.flag("measured"),
+        assumptions=table.texts("assumptions") + cluster.assumptions,
+    )
+
+
+def write_cluster(cluster: Cluster, path: str | PathLike[str]) -> None:
+    """Writes JSON if the name ends in `.json`, else TOML. Rates keep six significant digits."""
+    values = _cluster_values(cluster)
+    as_json = Path(path).suffix.lower() == ".json"
+    text = json.dumps(values, indent=2) if as_json else "\n".join(_toml_lines(values))
+    write_atomically(path, text + "\n")
+
+
+def _parse(path: Path) -> object:
+    text = read_small_text(path, "cluster file", MAX_FILE_BYTES)
+    try:
+        is_json = text.lstrip().startswith("{") or path.suffix.lower() == ".json"
+        return json.loads(text) if is_json else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not TOML or JSON: {error}. Mend it, or write it again with `shardwise probe`."
+        ) from None
+
+
+def _cluster_values(cluster: Cluster) -> dict[str, Any]:
+    keys = {device: f"device-{index}" for index, device in enumerate(dict.fromkeys(cluster.devices))}
+    hosts: dict[int, list[str]] = {}
+    for host, device in zip(cluster.hosts, cluster.devices, strict=True):
+        hosts.setdefault(host, []).append(keys[device])
+    links = {"within-host": cluster.within_host, "between-hosts": cluster.between_hosts}
+    return _present(
+        version=VERSION,
+        name=cluster.name,
+        measured=cluster.measured,
+        assumptions=list(cluster.assumptions) or None,
+        hosts=["+".join(f"{len(list(run))}x{key}" for key, run in groupby(host)) for host in hosts.values()],
+        link="within-host" if cluster.within_host else None,
+        network="between-hosts" if cluster.between_hosts else None,
+        devices={key: _device_values(device) for device, key in keys.items()},
+        links={key: _link_values(link) for key, link in links.items() if link} or None,
+    )
+
+
+def _device_values(device: Device) -> dict[str, Any]:
+    return _present(
+        name=device.name,
+        kind=device.kind,
+        memory=device.memory_bytes,
+        fp32_tflops=_rounded(device.fp32_flops / 1e12),
+        bf16_tflops=device.bf16_flops and _rounded(device.bf16_flops / 1e12),
+        fp16_tflops=device.fp16_flops and _rounded(device.fp16_flops / 1e12),
+        memory_gb_per_s=_rounded(device.memory_bytes_per_second / 1e9),
+        speed=_rounded(device.speed),
+    )
+
+
+def _link_values(link: Link) -> dict[str, Any]:
+    curves = {operation: getattr(link, operation) for operation in OPERATIONS}
+    return {
+        "name": link.name,
+        "measured_devices": link.measured_devices,
+        "busy_seconds_per_byte": _rounded(link.busy_seconds_per_byte),
+    } | {
+        operation: {
+            "wire_bytes": list(curve.wire_bytes),
+            "seconds": [_rounded(each) for each in curve.seconds],
+        }
+        for operation, curve in curves.items()
+    }
+
+
+def _present(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.6g}")
+
+
+def _toml_lines(values: dict[str, Any], header: str = "") -> Iterator[str]:
+    plain = {key: value for key, value in values.items() if not isinstance(value, dict)}
+    if header and plain:
+        yield f"\n[{header}]"
+    # Texts, numbers, flags and lists of them are spelled alike in JSON and TOML.
+    yield from (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in plain.items())
+    for key, value in values.items():
+        if key not in plain:
+            yield from _toml_lines(value, f"{header}.{key}" if header else key)

@@ -1,0 +1,1 @@
+"""What is particular to other libraries: transformers, peft and the Hugging Face hub."""

@@ -1,0 +1,112 @@
+"""Seeding the RNGs inside a step, and replacing random operators by fixed numbers in a probe."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod, sqrt
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise._torch_compat import DispatchMode
+from shardwise.data.rng_state import rng_state_kept, torch_generators
+
+_GOLDEN_RATIO = (sqrt(5) - 1) / 2
+_DROPOUT_RATES = {"dropout_p", "dropout"}
+_UNTAGGED = {"_scaled_dot_product_flash_attention_backward", "_cudnn_rnn_backward"}
+"""CUDA backwards that draw their forward's masks again."""
+_MASK = (1 << 64) - 1
+_steady = False
+
+
+class FixedRandomness(DispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "overloadpacket", func).__name__
+        if name == "native_dropout_backward":
+            return func(args[0], args[1], 1.0)
+        is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) or name in _UNTAGGED
+        if not is_random or name == "_cudnn_init_dropout_state":  # cuDNN refuses a state for a rate of 0.
+            return func(*args, **kwargs)
+        names = [argument.name for argument in func._schema.arguments]
+        rates = _DROPOUT_RATES | {"p"} if name == "native_dropout" else _DROPOUT_RATES
+        args = [0.0 if key in rates else value for key, value in zip(names, args, strict=False)]
+        kwargs = {key: 0.0 if key in rates else value for key, value in kwargs.items()}
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and result.numel():
+            given = dict(zip(names, args, strict=False)) | kwargs
+            steady = _steady_values(name.removesuffix("_").removesuffix("_like"), given, result)
+            if steady is not None:
+                result.copy_(steady)
+        return result
+
+
+def _steady_values(name: str, given: dict[str, Any], result: Tensor) -> Tensor | None:
+    if name == "randperm":
+        return torch.arange(len(result))
+    if name == "multinomial":
+        return torch.as_tensor(given["self"]).argmax(-1, keepdim=True)
+    row_shape = result.shape[1:]
+    steps = torch.arange(prod(row_shape), dtype=torch.float64, device=result.device)
+    uniform = (steps * _GOLDEN_RATIO + 0.7).frac().clamp(1e-6, 1 - 1e-6).view(row_shape)
+    values: Tensor | None = None
+    if name in ("rand", "uniform", "randint", "random"):
+        low = given.get("low", given.get("from", 0))
+        high = given.get("high", given.get("to")) or 1
+        values = low + uniform * (high - low)
+        values = values if name in ("rand", "uniform") else values.floor()
+    elif name in ("randn", "normal"):
+        values = given.get("mean", 0) + given.get("std", 1) * sqrt(2) * torch.erfinv(2 * uniform - 1)
+    elif name == "exponential":
+        values = -uniform.log() / given.get("lambd", 1)
+    elif name == "bernoulli":
+        chance = given.get("p", 0.5 if given["self"] is result else given["self"])
+        # Dropout divides its mask by this same chance, which leaves the input as it was.
+        values = uniform < chance if isinstance(chance, Tensor) else torch.tensor(chance, dtype=torch.float64)
+    return values
+
+
+def mix_seed(seed: int, *keys: int) -> int:
+    """A new seed from an old one and some keys, by SplitMix64's finaliser."""
+    for key in keys:
+        seed = (seed + (key + 1) * 0x9E3779B97F4A7C15) & _MASK
+        seed = (seed ^ seed >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        seed = (seed ^ seed >> 27) * 0x94D049BB133111EB & _MASK
+        seed ^= seed >> 31
+    return seed >> 1
+
+
+def current_seed(device: torch.device) -> int:
+    return torch_generators(device)[-1].initial_seed()
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seeds torch on the host and on `device`. `torch.manual_seed` would also seed other ranks' GPUs."""
+    for generator in torch_generators(device):
+        generator.manual_seed(seed)
+
+
+def seed_everything(device: torch.device, seed: int, *, even_if_steady: bool = False) -> None:
+    seed_device(device, seed)
+    host_seed = 0 if _steady and not even_if_steady else seed
+    random.seed(host_seed)
+    np.random.seed(host_seed & 0xFFFFFFFF)
+
+
+@contextmanager
+def fixed_randomness() -> Iterator[None]:
+    """Takes chance out of a loss, so that its slices can be compared with the whole.
+
+    Dropout is off, and every row draws the same numbers from torch in any slice.
+    """
+    global _steady
+    host = torch.device("cpu")
+    was_steady, _steady = _steady, True
+    try:
+        with rng_state_kept(host), FixedRandomness():
+            seed_everything(host, 0)
+            yield
+    finally:
+        _steady = was_steady

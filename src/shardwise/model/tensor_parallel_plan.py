@@ -1,0 +1,140 @@
+"""How tensor parallelism divides a model, for any degree. Plain data.
+
+A *column* is a linear layer whose outputs are divided among the ranks, and a *row* one whose inputs
+are. A *pair* is some columns, the rows that they feed, and the *interior* of operators in between.
+"""
+
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from shardwise.spec.profile import Exchange, TensorSplit
+from shardwise.spec.shard import ShardSpec
+
+
+@dataclass(frozen=True)
+class Division:
+    """How one dimension is dealt out. Each rank takes the same share of every section."""
+
+    sections: tuple[int, ...]
+    """Consecutive sizes: one for a plain matrix, three for a fused q|k|v."""
+    grains: int
+    """The equal parts of a section that are never cut, such as heads."""
+
+    @classmethod
+    def plain(cls, size: int) -> "Division":
+        return cls((size,), size)
+
+    def ranges(self, degree: int, index: int) -> tuple[tuple[int, int], ...]:
+        # Rounded up, so that the first rank's share is never the smaller one.
+        return self.spans(*(-(-self.grains * place // degree) for place in (index, index + 1)))
+
+    def spans(self, first: int, last: int) -> tuple[tuple[int, int], ...]:
+        """Where these grains lie in each section."""
+        return tuple(
+            (start + size // self.grains * first, start + size // self.grains * last)
+            for start, size in zip(accumulate(self.sections, initial=0), self.sections, strict=False)
+        )
+
+    def share(self, whole: Tensor, degree: int, index: int) -> Tensor:
+        """A copy of one rank's part of the last dimension."""
+        return torch.cat([whole[..., start:stop] for start, stop in self.ranges(degree, index)], dim=-1)
+
+    def size(self, degree: int, index: int) -> int:
+        return sum(stop - start for start, stop in self.ranges(degree, index))
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's part in a pair."""
+
+    layer: str
+    transposed: bool
+    """Its weight is stored as (inputs, outputs)."""
+    division: Division | None
+    """None for a column that every rank keeps whole: a single key/value head."""
+    input_group: int = 0
+    """Columns of one pair with equal numbers read the same tensor."""
+
+
+@dataclass(frozen=True)
+class Count:
+    """An integer attribute that must describe the local share, such as a number of heads."""
+
+    module: str
+    path: tuple[str, ...]
+    """The attribute's name, after that of the settings object that holds it, if one does."""
+    division: Division
+
+
+@dataclass(frozen=True)
+class Part:
+    """A weight that is divided along one dimension."""
+
+    name: str
+    dim: int
+    division: Division
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A module that holds both matrices of a pair itself. Its results on the ranks' shares add up."""
+
+    module: str
+    parts: tuple[Part, ...]
+    """Named within the module: the column, the row, then the column's bias."""
+    biases: tuple[str, ...]
+    """Whole weights that only the first rank adds."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Columns and rows are in the order of their calls. A lone head is a column without rows."""
+
+    columns: tuple[Matrix, ...]
+    rows: tuple[Matrix, ...]
+    local: bool
+    """Each rank runs the interior on its own share. Otherwise the columns' outputs are gathered."""
+    counts: tuple[Count, ...] = ()
+    draws: bool = False
+    """The interior draws random numbers."""
+    parts: tuple[Part, ...] = ()
+    """The interior's weights that run over heads or features, such as attention sinks."""
+
+
+@dataclass(frozen=True)
+class TensorParallelPlan:
+    summary: TensorSplit = field(default_factory=TensorSplit)
+    pairs: tuple[Pair, ...] = ()
+    experts: tuple[Experts, ...] = ()
+    attentions: tuple[str, ...] = ()
+    """`nn.MultiheadAttention` modules, which are divided by head."""
+    embeddings: tuple[str, ...] = ()
+    """Lookup tables that are divided by vocabulary."""
+    divisions: dict[str, tuple[int, Division]] = field(default_factory=dict)
+    """Each divided weight's dimension, and how that is dealt out."""
+    partial_parameters: frozenset[str] = frozenset()
+    """Whole weights whose gradients must be summed over the ranks."""
+    segment_exchanges: dict[int, tuple[Exchange, ...]] = field(default_factory=dict)
+    divided_operators: frozenset[tuple[str, str | None]] = frozenset()
+
+    def spec(self, name: str, full_shape: tuple[int, ...], degree: int, index: int) -> ShardSpec:
+        """The part of a weight that rank `index` of `degree` holds."""
+        if degree == 1 or name not in self.divisions:
+            return ShardSpec(tuple(full_shape))
+        dim, division = self.divisions[name]
+        return ShardSpec(tuple(full_shape), dim, division.ranges(degree, index))
+
+    def exchanges(self, segment: int) -> tuple[Exchange, ...]:
+        """The collectives that one microbatch adds to a segment, forward and backward."""
+        return self.segment_exchanges.get(segment, ())
+
+    def divides(self, module: str, operator: str | None = None) -> bool:
+        """Whether the ranks share the work of a forward operator, and so of its backward.
+
+        `module` and `operator` are named as in a `Node`. Without `operator`, the answer is for most of
+        what the module runs itself.
+        """
+        return (module, operator) in self.divided_operators

@@ -1,0 +1,1 @@
+"""The techniques: dp, fsdp, tp, pp and recompute. `apply.py` puts them together."""

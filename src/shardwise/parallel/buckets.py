@@ -1,0 +1,164 @@
+"""Laying weights that are treated alike end to end, so that one collective serves them all."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.model.outline import TensorSpec
+from shardwise.model.precision import PrecisionPolicy
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
+from shardwise.model.workload import Workload
+from shardwise.parallel.context import ParallelContext
+from shardwise.spec.shard import ShardSpec
+from shardwise.spec.structure import ParameterSpec, Structure
+
+_ALIGNMENT_BYTES = 64
+"""Matrix kernels take a slower path for weights that are not aligned."""
+
+
+class BucketKind(NamedTuple):
+    dtype: torch.dtype
+    """The master type, in which the weights are stored and updated, and their gradients summed."""
+    compute_dtype: torch.dtype
+    """What forward is given, and so what `fsdp` gathers."""
+    trainable: bool
+    stages: tuple[int, ...]
+    role: Literal["whole", "divided", "partial"]
+    """Under `tp`. A partial weight is whole, but each rank computes only a part of its gradient."""
+    calls: tuple[int, ...]
+    """Under `fsdp`, the calls of one unit for which the weights are gathered. With none, for a whole step."""
+
+
+@dataclass(frozen=True, eq=False)
+class ParamInfo:
+    name: str
+    number: int
+    """Its place among the model's weights."""
+    parameter: nn.Parameter
+    spec: ShardSpec
+    """The part that this rank computes with."""
+    strides: tuple[int, ...]
+    items: range
+    """Where it lies in the bucket."""
+
+    def view(self, flat: Tensor) -> Tensor:
+        return flat[self.items.start : self.items.stop].as_strided(self.spec.shape, self.strides)
+
+    def within(self, items: range, flat: Tensor) -> tuple[ShardSpec, Tensor] | None:
+        """Its part of `flat`, which stores `items` of the bucket."""
+        start, stop = max(self.items.start, items.start), min(self.items.stop, items.stop)
+        if start >= stop:
+            return None
+        spec = replace(self.spec, span=(start - self.items.start, stop - self.items.start))
+        return spec, flat[start - items.start : stop - items.start]
+
+
+class Bucket:
+    def __init__(self, kind: BucketKind, infos: list[ParamInfo], context: ParallelContext) -> None:
+        layout, place = context.layout, context.coordinate
+        self.kind = kind
+        self.infos = infos
+        self.positions = frozenset(stage % layout.pp for stage in kind.stages)
+        self.is_here = not context.is_idle and place.pp in self.positions
+        self.leads = place.pp == min(self.positions) and (kind.role == "divided" or place.tp == 0)
+        """Among the pipeline and tensor ranks that hold the same elements, this one answers for them."""
+        self.is_sharded = layout.fsdp > 1
+        self.divides_update = _divides_update(kind, context)
+        self.length = _round_up(infos[-1].items.stop, layout.replicas * _alignment(kind))
+        self.stored = _chunk(range(self.length), layout.fsdp, place.fsdp)
+        self.dp_chunk = _chunk(self.stored, layout.dp, place.dp)
+        """The part of `stored` that this rank updates under `zero`, and always takes the norm of."""
+        self.updated = self.dp_chunk if self.divides_update else self.stored
+
+    def updated_part(self, info: ParamInfo, flat: Tensor) -> tuple[ShardSpec, Tensor] | None:
+        """A member's part of `flat`, which stores `updated`. It keeps its shape where that is all of it."""
+        if self.is_sharded or self.divides_update:
+            return info.within(self.updated, flat)
+        return info.spec, info.view(flat)
+
+
+def make_buckets(
+    workload: Workload, structure: Structure, tp_plan: TensorParallelPlan, context: ParallelContext
+) -> list[Bucket]:
+    """The buckets of every pipeline position, in the order in which backward completes them."""
+    parameters = workload.parameters
+    numbers = {name: number for number, name in enumerate(parameters)}
+    first_use = {described.name: min(described.segments, default=-1) for described in structure.parameters}
+    names_by_kind: dict[BucketKind, list[str]] = defaultdict(list)
+    for described in sorted(structure.parameters, key=lambda described: first_use[described.name])[::-1]:
+        kind = _kind(described, parameters[described.name], workload.policy, tp_plan, context)
+        names_by_kind[kind].append(described.name)
+
+    def describe(name: str, kind: BucketKind, start: int) -> ParamInfo:
+        parameter = parameters[name]
+        spec = tp_plan.spec(name, tuple(parameter.shape), context.layout.tp, context.coordinate.tp)
+        keeps_strides = (
+            spec.ranges is None and context.layout.fsdp == 1 and not _divides_update(kind, context)
+        )
+        strides = TensorSpec.of(
+            parameter if keeps_strides else torch.empty(spec.shape, device="meta")
+        ).strides
+        return ParamInfo(
+            name, numbers[name], parameter, spec, strides, range(start, start + prod(spec.shape))
+        )
+
+    def fill(kind: BucketKind, names: list[str]) -> Iterator[Bucket]:
+        infos: list[ParamInfo] = []
+        for name in names:
+            start = _round_up(infos[-1].items.stop, _alignment(kind)) if infos else 0
+            if infos and not kind.calls and start * kind.dtype.itemsize >= context.plan.bucket_bytes:
+                yield Bucket(kind, infos, context)
+                infos, start = [], 0
+            infos.append(describe(name, kind, start))
+        yield Bucket(kind, infos, context)
+
+    buckets = (bucket for kind, names in names_by_kind.items() for bucket in fill(kind, names))
+    return sorted(buckets, key=lambda bucket: -first_use[bucket.infos[-1].name])
+
+
+def _kind(
+    described: ParameterSpec,
+    parameter: Tensor,
+    policy: PrecisionPolicy,
+    tp_plan: TensorParallelPlan,
+    context: ParallelContext,
+) -> BucketKind:
+    stages = tuple(
+        number
+        for number, stage in enumerate(context.plan.stages)
+        if not described.segments
+        or any(stage.start <= segment < stage.stop for segment in described.segments)
+    )
+    role: Literal["whole", "divided", "partial"] = "whole"
+    if context.layout.tp > 1 and described.name in tp_plan.divisions:
+        role = "divided"
+    elif context.layout.tp > 1 and described.name in tp_plan.partial_parameters:
+        role = "partial"
+    compute_dtype = policy.compute_dtype(parameter)
+    calls: tuple[int, ...] = ()
+    if context.layout.fsdp > 1:
+        compute_dtype = policy.half_dtype if described.autocast_only and policy.half_dtype else compute_dtype
+        calls = described.segments if described.unit is not None else ()
+    return BucketKind(policy.master_dtype(parameter), compute_dtype, described.trainable, stages, role, calls)
+
+
+def _divides_update(kind: BucketKind, context: ParallelContext) -> bool:
+    return kind.trainable and context.layout.zero == 1 and context.layout.dp > 1
+
+
+def _alignment(kind: BucketKind) -> int:
+    return _ALIGNMENT_BYTES // kind.compute_dtype.itemsize
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _chunk(items: range, parts: int, index: int) -> range:
+    size = len(items) // parts
+    return items[index * size : (index + 1) * size]

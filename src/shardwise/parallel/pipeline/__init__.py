@@ -1,0 +1,1 @@
+"""Pipeline parallelism, by replaying an unmodified forward on each stage."""

@@ -1,0 +1,1 @@
+"""Tensor parallelism: layers that hold one shard of their parameters."""

@@ -1,0 +1,153 @@
+"""The forwards of linear layers, experts and embeddings that hold one shard of their parameters."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from shardwise.data.tree import map_tensors
+from shardwise.distributed.groups import Group
+from shardwise.model.patching import override
+from shardwise.model.rng import mix_seed
+from shardwise.model.tensor_parallel_plan import Division, Experts, Matrix
+from shardwise.parallel.tensor.collectives import copy_to_tp, gather_from_tp, reduce_from_tp, scatter_to_tp
+
+
+class TensorParallelRNG:
+    """Between `open` and `close` the ranks draw apart. Afterwards their generators agree again."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._shared_state: Tensor | None = None
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def open(self, device: torch.device) -> None:
+        # Drawn from the host's generator, which recompute restores, so that it repeats the masks.
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+        self._shared_state = _generator(device).get_state()
+        _generator(device).manual_seed(mix_seed(seed, self._index))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def close(self, device: torch.device) -> None:
+        if self._shared_state is not None:
+            _generator(device).set_state(self._shared_state)
+            self._shared_state = None
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+class SharedInput:
+    """Lets columns that read one tensor, as q, k and v do, sum its gradient over the ranks only once."""
+
+    def __init__(self) -> None:
+        self._source: Tensor | None = None
+        self._entered: Tensor | None = None
+
+    def enter(self, x: Tensor, group: Group, *, first: bool, last: bool) -> Tensor:
+        result = None if first or self._source is not x else self._entered
+        if result is None or result.requires_grad != x.requires_grad:
+            result = copy_to_tp(x, group)
+        self._source, self._entered = (None, None) if last else (x, result)
+        return result
+
+
+@dataclass(eq=False)
+class ColwiseLinear:
+    layer: Any
+    matrix: Matrix
+    group: Group
+    local: bool
+    shared: SharedInput
+    first: bool
+    """Among the columns that share its input."""
+    last: bool
+    opens: TensorParallelRNG | None
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())
+        x = self.shared.enter(x, self.group, first=self.first, last=self.last)
+        share = functional.linear(x, _weight(self.layer, self.matrix), getattr(self.layer, "bias", None))
+        if self.opens is not None:
+            self.opens.open(x.device)
+        if self.local or self.matrix.division is None:
+            return share
+        return gather_from_tp(share, self.matrix.division, self.group)
+
+
+@dataclass(eq=False)
+class RowwiseLinear:
+    layer: Any
+    matrix: Matrix
+    group: Group
+    local: bool
+    closes: TensorParallelRNG | None
+
+    def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())
+        if self.closes is not None:
+            self.closes.close(x.device)
+        if not self.local and self.matrix.division is not None:
+            x = scatter_to_tp(x, self.matrix.division, self.group)
+        result = reduce_from_tp(functional.linear(x, _weight(self.layer, self.matrix)), self.group)
+        bias = getattr(self.layer, "bias", None)
+        return result if bias is None else result + bias.to(result.dtype)
+
+
+class ParallelExperts:
+    """Runs a module's own forward on this rank's share of every expert."""
+
+    def __init__(self, module: nn.Module, experts: Experts, group: Group) -> None:
+        self._module, self._group = module, group
+        self._forward: Callable[..., Any] = module.forward
+        self._muted_biases = experts.biases if group.index else ()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        args, kwargs = map_tensors(lambda x: copy_to_tp(x, self._group), (args, kwargs))
+        with ExitStack() as undo:
+            for name in self._muted_biases:
+                override(undo, self._module, name, getattr(self._module, name) * 0)
+            return reduce_from_tp(self._forward(*args, **kwargs), self._group)
+
+
+class VocabParallelEmbedding(TorchFunctionMode):
+    """Runs an embedding's own forward, which may scale or shift, with only its lookup replaced."""
+
+    def __init__(self, layer: nn.Embedding, group: Group) -> None:
+        super().__init__()
+        self._layer, self._group = layer, group
+        self._forward: Callable[..., Any] = layer.forward
+        ((self._start, self._stop),) = Division.plain(layer.num_embeddings).ranges(group.size, group.index)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return self._forward(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.embedding and args[1] is self._layer.weight:
+            return self._look_up(args[0], kwargs["padding_idx"])
+        return func(*args, **kwargs)
+
+    def _look_up(self, words: Tensor, padding: int | None) -> Tensor:
+        start, stop, size = self._start, self._stop, self._layer.num_embeddings
+        # A word outside the vocabulary is no rank's, so it still raises.
+        elsewhere = ((words >= 0) & (words < start)) | ((words >= stop) & (words < size))
+        own_padding = (
+            padding % size - start if padding is not None and start <= padding % size < stop else None
+        )
+        found = functional.embedding(
+            torch.where(elsewhere, 0, words - start), self._layer.weight, own_padding
+        )
+        return reduce_from_tp(found.masked_fill(elsewhere[..., None], 0), self._group)
+
+
+def _weight(layer: Any, matrix: Matrix) -> Tensor:
+    weight: Tensor = layer.weight
+    return weight.T if matrix.transposed else weight

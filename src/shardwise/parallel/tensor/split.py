@@ -1,0 +1,71 @@
+"""Making a model run on one rank's share of its weights."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from shardwise.distributed.groups import Group
+from shardwise.model.patching import divide_counts, override
+from shardwise.model.tensor_parallel_plan import Pair, TensorParallelPlan
+from shardwise.parallel.tensor.attention import ParallelAttention
+from shardwise.parallel.tensor.layers import (
+    ColwiseLinear,
+    ParallelExperts,
+    RowwiseLinear,
+    SharedInput,
+    TensorParallelRNG,
+    VocabParallelEmbedding,
+)
+
+
+def split_layers(model: nn.Module, tp_plan: TensorParallelPlan, group: Group) -> Callable[[], None]:
+    """Returns the undo. The caller gives each weight its `splits.piece`, and sums `partial_weights`.
+
+    The new forwards are methods: `torch.compile` would compile anew for each callable object, and so for
+    each block, until it gives up.
+    """
+    undo = ExitStack()
+    if group.size == 1:
+        return undo.close
+    layer: Callable[[str], Any] = model.get_submodule
+    for pair in tp_plan.pairs:
+        _split_pair(undo, model, pair, group)
+    for experts in tp_plan.experts:
+        module = layer(experts.module)
+        override(undo, module, "forward", ParallelExperts(module, experts, group).forward)
+    for name in tp_plan.attentions:
+        override(undo, layer(name), "forward", ParallelAttention(layer(name), group).forward)
+    for name in tp_plan.embeddings:
+        table = partial(VocabParallelEmbedding(layer(name), group).run)
+        vars(table)["__wrapped__"] = layer(name).forward
+        override(undo, layer(name), "forward", table)
+    for module in model.modules():
+        # In eval mode these would hand their layers' weights straight to a fused kernel.
+        if isinstance(module, nn.TransformerEncoderLayer):
+            override(undo, module, "activation_relu_or_gelu", 0)
+        elif isinstance(module, nn.TransformerEncoder):
+            override(undo, module, "use_nested_tensor", False)
+    return undo.close
+
+
+def _split_pair(undo: ExitStack, model: nn.Module, pair: Pair, group: Group) -> None:
+    divide_counts(undo, model, pair, group.size, group.index)
+    draws = TensorParallelRNG(group.index) if pair.draws else None
+    inputs: dict[int, SharedInput] = defaultdict(SharedInput)
+    for matrix in pair.columns:
+        layer = model.get_submodule(matrix.layer)
+        sharers = [other for other in pair.columns if other.input_group == matrix.input_group]
+        first, last = matrix is sharers[0], matrix is sharers[-1]
+        opens = draws if matrix is pair.columns[-1] else None
+        column = ColwiseLinear(
+            layer, matrix, group, pair.local, inputs[matrix.input_group], first, last, opens
+        )
+        override(undo, layer, "forward", column.forward)
+    for matrix in pair.rows:
+        layer = model.get_submodule(matrix.layer)
+        closes = draws if matrix is pair.rows[-1] else None
+        override(undo, layer, "forward", RowwiseLinear(layer, matrix, group, pair.local, closes).forward)

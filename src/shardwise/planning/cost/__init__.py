@@ -1,0 +1,1 @@
+"""The cost model: compute, communication, memory, and the pipeline's timeline."""

@@ -1,1 +1,0 @@
-"""Plan and model to a running step."""

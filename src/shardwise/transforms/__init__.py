@@ -1,1 +1,0 @@
-"""Changes to how a model runs that leave its result alone."""
