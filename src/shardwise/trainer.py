@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from shardwise.checkpoint.export import export_weights
 from shardwise.data.loader import Loader, Share
-from shardwise.data.loader_positions import Positions
+from shardwise.data.loader_position import PositionTracker
 from shardwise.distributed.errors import RemoteTraceback
 from shardwise.engine.engine import Engine
 from shardwise.engine.full_model import FullModel
@@ -96,7 +96,7 @@ class Trainer:
         self._is_lent = False
         self._failure: BaseException | None = None
         """The last error that ended a call midway."""
-        self._positions = Positions()
+        self._positions = PositionTracker()
         if isinstance(example, Loader):
             self._positions.track(example)
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from shardwise.cli.main import main
-from shardwise.launch.devices import usable_cores
+from shardwise.profiling.capacity import usable_cores
 from tests.launch.jobs import finish, launcher, started, write_script
 
 

@@ -16,7 +16,7 @@ CHUNK_LENGTHS = [1, 100_000, (PIECES_IN_FLIGHT + 1) * PIECE_BYTES // 4 + 7]
 
 
 def everyone(groups):
-    return groups.among([range(world().size)])
+    return groups.new_group([range(world().size)])
 
 
 def values_of(rank, length, dtype=torch.float32):
@@ -31,8 +31,8 @@ def check_collectives_in_flight(dtype):
     started = []
     for chunk in CHUNK_LENGTHS:
         inputs = [values_of(rank, chunk * group.size, dtype) for rank in group.ranks]
-        total, mine = sum(inputs), slice(chunk * group.index, chunk * (group.index + 1))
-        reduced, scattered, gathered, sent = (inputs[group.index].clone() for _ in range(4))
+        total, mine = sum(inputs), slice(chunk * group.rank, chunk * (group.rank + 1))
+        reduced, scattered, gathered, sent = (inputs[group.rank].clone() for _ in range(4))
         whole = torch.cat([each.chunk(group.size)[index] for index, each in enumerate(inputs)])
         started += [
             (group.all_reduce(reduced[1:]), reduced[1:], total[1:]),
@@ -40,7 +40,7 @@ def check_collectives_in_flight(dtype):
             (group.all_gather(gathered), gathered, whole),
             (group.broadcast(sent, group.size - 1), sent, inputs[-1]),
         ]
-    for work, found, expected in started if group.index else reversed(started):
+    for work, found, expected in started if group.rank else reversed(started):
         work.wait()
         work.wait()
         assert torch.equal(found, expected)
@@ -76,7 +76,7 @@ def check_progress_without_waiting():
     group = everyone(groups)
     for collective in (group.all_reduce, group.reduce_scatter, group.all_gather):
         work = collective(values_of(0, CHUNK_LENGTHS[-1] * 2))
-        if group.index == 0:
+        if group.rank == 0:
             work.wait()
         world().all_gather_object("rank 0 is done before rank 1 waits", None)
         work.wait()
@@ -89,13 +89,13 @@ def test_collectives_progress_while_a_rank_does_something_else(ranks):
 
 def messages_between_the_outer_ranks():
     groups = Groups(world(), 60)
-    group = groups.among([(0, 2)], control=True)
-    tensors = [torch.full((length,), float(length * (group.index == 0))) for length in (3, 300_000, 0, 5)]
+    group = groups.new_group([(0, 2)], control=True)
+    tensors = [torch.full((length,), float(length * (group.rank == 0))) for length in (3, 300_000, 0, 5)]
     if world().rank == 0:
         for work in [group.send(tensor, 1) for tensor in tensors]:
             work.wait()
     elif world().rank == 2:
-        helper = threading.Thread(target=lambda: [group.receive(tensor, 0).wait() for tensor in tensors])
+        helper = threading.Thread(target=lambda: [group.recv(tensor, 0).wait() for tensor in tensors])
         helper.start()
         helper.join()
     groups.close()
@@ -149,16 +149,16 @@ def test_closed_groups_leave_no_thread_or_socket(ranks):
 def check_nccl_calls():
     with Groups(world(), 60) as groups:
         group = everyone(groups)
-        nccl, peer = NcclCollectives(group.process_group), 1 - group.index
+        nccl, peer = NcclCollectives(group.process_group), 1 - group.rank
         first, second = (values_of(rank, 6) for rank in group.ranks)
-        reduced, scattered, gathered, sent, message = (values_of(group.index, 6) for _ in range(5))
+        reduced, scattered, gathered, sent, message = (values_of(group.rank, 6) for _ in range(5))
         nccl.all_reduce(reduced).wait()
         nccl.reduce_scatter(scattered).wait()
         nccl.all_gather(gathered).wait()
         nccl.broadcast(sent, 1).wait()
-        (nccl.receive if group.index else nccl.send)(message, peer).wait()
+        (nccl.recv if group.rank else nccl.send)(message, peer).wait()
     assert torch.equal(reduced, first + second)
-    assert torch.equal(scattered.chunk(2)[group.index], reduced.chunk(2)[group.index])
+    assert torch.equal(scattered.chunk(2)[group.rank], reduced.chunk(2)[group.rank])
     assert torch.equal(gathered, torch.cat([first[:3], second[3:]]))
     assert torch.equal(sent, second)
     assert torch.equal(message, first)
@@ -174,7 +174,7 @@ def sum_under_a_bound_default_group():
     try:
         with Groups(world(), 60) as groups:
             total = torch.ones(1)
-            groups.among([(0, 2)], control=True).all_reduce(total).wait()
+            groups.new_group([(0, 2)], control=True).all_reduce(total).wait()
         assert dist.group.WORLD.bound_device_id == bound
     finally:
         dist.group.WORLD.bound_device_id = None
@@ -188,10 +188,10 @@ def test_a_default_group_that_is_bound_to_a_device_is_not_split(ranks):
 def fail_in_mid_collective():
     groups = Groups(world(), 600)
     group = everyone(groups)
-    if group.index == 0:
+    if group.rank == 0:
         group.broadcast(values_of(0, 4), 1)
         groups.close(failed=True)
-    with world().deadline(20):
+    with world().timeout(20):
         world().all_gather_object("rank 0 got out", None)
 
 

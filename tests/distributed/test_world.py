@@ -11,7 +11,7 @@ import torch.distributed as dist
 import shardwise
 from shardwise.distributed.groups import Groups
 from shardwise.distributed.object_collectives import SLOT_BYTES
-from shardwise.distributed.world import world
+from shardwise.distributed.world import process_state, world
 from shardwise.errors import LayoutError, RankError
 
 
@@ -34,7 +34,7 @@ def check_errors_reach_all():
             raise LayoutError(f"from rank {rank}")
 
     with pytest.raises(LayoutError, match="from rank 1"):
-        world().together("check", lambda: fail_on(1))
+        world().run_on_all("check", lambda: fail_on(1))
     with pytest.raises(LayoutError, match="from rank 0"):
         world().run_on_rank0("plan", lambda: fail_on(0))
     with pytest.raises(LayoutError, match="from rank 0"), shardwise.main_first():
@@ -52,7 +52,7 @@ def test_one_ranks_error_is_raised_on_all_and_leaves_them_in_step(ranks):
 
 def read_what_main_wrote(path):
     shardwise.barrier()
-    with world().deadline(0.1), shardwise.main_first():
+    with world().timeout(0.1), shardwise.main_first():
         if shardwise.is_main():
             time.sleep(0.3)
             path.write_text("downloaded")
@@ -73,7 +73,7 @@ def freeze():
 
 
 def verdict_on_rank_1(absence, in_collective):
-    group = Groups(world(), 1).among([range(world().size)], control=True)
+    group = Groups(world(), 1).new_group([range(world().size)], control=True)
     shardwise.barrier()
     if world().rank == 1:
         return absence()
@@ -99,7 +99,7 @@ def test_a_wait_that_fails_names_the_missing_rank(ranks, absence, in_collective,
 
 def use_a_group_of_the_scripts_own(path):
     rank, first = world().rank, world()
-    first.trainers_built = 3
+    process_state.trainers_built = 3
     dist.destroy_process_group()
     for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
         del os.environ[name]
@@ -112,7 +112,7 @@ def use_a_group_of_the_scripts_own(path):
             world(0.1)
     assert world().all_gather_object("old ranks", rank) == [1, 0]
     assert dist.group.WORLD is default
-    return shardwise.is_main(), world().trainers_built
+    return shardwise.is_main(), process_state.trainers_built
 
 
 def test_an_existing_process_group_is_adopted_and_a_late_rank_is_named(ranks, tmp_path):
@@ -127,11 +127,11 @@ def reduce_and_count_messages():
     exchange._send = lambda payload, to: (sent.append(len(payload)), send(payload, to))
     try:
         metrics = {f"metric {number}": 0.1 * 10**rank for number in range(1000)}
-        total = world().reduce("sum", metrics, lambda a, b: {key: a[key] + b[key] for key in a})
+        total = world().all_reduce_object("sum", metrics, lambda a, b: {key: a[key] + b[key] for key in a})
     finally:
         del exchange._send
     assert min(sent) > SLOT_BYTES
-    return total["metric 999"].hex(), world().reduce("join", str(rank), operator.add), len(sent)
+    return total["metric 999"].hex(), world().all_reduce_object("join", str(rank), operator.add), len(sent)
 
 
 def test_a_reduction_of_any_size_takes_few_messages_and_gives_all_the_same_bits(ranks):

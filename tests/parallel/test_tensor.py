@@ -31,11 +31,11 @@ from tests.tensor_models import decoder_of, splits_of, with_lora
 def split(case, precision="fp32"):
     """Yields the group, and a function that cuts a whole tensor as the named weight is cut."""
     groups = Groups(world(), 60)
-    group = groups.among([range(world().size)])
+    group = groups.new_group([range(world().size)])
     tp_plan = splits_of(case, group.size, precision=precision, device=world().device)
 
     def cut(name, whole):
-        return take_shard(tp_plan.spec(name, whole.shape, group.size, group.index), whole)
+        return take_shard(tp_plan.spec(name, whole.shape, group.size, group.rank), whole)
 
     wholes = {name: weight.data for name, weight in case.model.named_parameters()}
     for name, weight in case.model.named_parameters():

@@ -34,8 +34,8 @@ def export_weights(
             deque(tensors, maxlen=0)  # Also after a failed write: the other ranks are still sending.
 
     world.barrier("export")
-    with world.deadline(FOREVER_SECONDS):  # The others wait while each tensor reaches the disk.
-        world.together("export", write)
+    with world.timeout(FOREVER_SECONDS):  # The others wait while each tensor reaches the disk.
+        world.run_on_all("export", write)
 
 
 def write_export(path: str | os.PathLike[str], packaging: Packaging, tensors: NamedTensors) -> None:

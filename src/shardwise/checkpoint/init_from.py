@@ -170,9 +170,9 @@ def open_source(
 
 def _match(model: nn.Module, init_from: str | os.PathLike[str], world: World) -> Match:
     paths, matches = [], []
-    with world.deadline(FOREVER_SECONDS):  # A download takes as long as it takes; the hub's cache has locks.
-        world.together("init_from", lambda: paths.append(locate(init_from)))
-    world.together("init_from", lambda: matches.append(match_files(model, paths[0])))
+    with world.timeout(FOREVER_SECONDS):  # A download takes as long as it takes; the hub's cache has locks.
+        world.run_on_all("init_from", lambda: paths.append(locate(init_from)))
+    world.run_on_all("init_from", lambda: matches.append(match_files(model, paths[0])))
     match = matches[0]
     if world.rank == 0 and (match.new_head or match.unused_head):
         parts = {"Newly initialised": match.new_head, "Not used": match.unused_head}

@@ -23,11 +23,11 @@ def load_state(path: str | os.PathLike[str], state: TrainingState, world: World)
     shard = {plain_name(each.name): each.spec.full_shape for each in state.parameters + state.buffers}
     shapes = {name: shape for part in world.all_gather_object("load", shard) for name, shape in part.items()}
     load = _Load(path, state, world)
-    with world.deadline(FOREVER_SECONDS):  # A slow disk is no hang.
-        if len(set(world.together("load", lambda: load.check(shapes)))) > 1:
+    with world.timeout(FOREVER_SECONDS):  # A slow disk is no hang.
+        if len(set(world.run_on_all("load", lambda: load.check(shapes)))) > 1:
             raise CheckpointError(f"The ranks find different checkpoints at {path}. Use one that all share.")
         load.warn_of_unused()
-        world.together("load", load.apply)
+        world.run_on_all("load", load.apply)
     return load.values["extra"]
 
 

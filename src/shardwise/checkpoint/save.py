@@ -66,11 +66,11 @@ def save_state(path: str | os.PathLike[str], state: TrainingState, world: World,
         )
     save = _Save(staging.resolved(path), spread_writing(state, world), world)
     scalars = set().union(*world.all_gather_object("save", optimizer_state.scalar_keys(state)))
-    offers = world.together("save", lambda: save.offer(scalars))
+    offers = world.run_on_all("save", lambda: save.offer(scalars))
     try:
         data_folder, plans = world.run_on_rank0("save", lambda: save.begin(offers, extra))
-        with world.deadline(FOREVER_SECONDS):  # A slow disk is no hang.
-            entries = world.together("save", lambda: save.write(data_folder, plans[world.rank]))
+        with world.timeout(FOREVER_SECONDS):  # A slow disk is no hang.
+            entries = world.run_on_all("save", lambda: save.write(data_folder, plans[world.rank]))
         world.run_on_rank0("save", lambda: save.commit(data_folder, entries))
     finally:
         save.tidy()

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch.utils.data import DistributedSampler, IterableDataset, default_collate
 
-from shardwise.data.loader_positions import Position, announce_direct_use
+from shardwise.data.loader_position import LoaderPosition
 from shardwise.data.loader_rows import IndexedRows, Read, Recipe, StreamedRows
+from shardwise.distributed.world import process_state
 from shardwise.errors import InputError
 
 
@@ -42,7 +43,7 @@ class Loader:
         self._check(options)
         self._rows = self._reader(options)
         self._local_rows = self._reader({})
-        self.position = Position(self.identity)
+        self.position = LoaderPosition(self.identity)
 
     @property
     def dataset(self) -> Any:
@@ -70,7 +71,8 @@ class Loader:
         return rows // self.batch_size if self._recipe.drop_last else -(-rows // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
-        announce_direct_use(self.position)
+        for observer in process_state.loader_observers:
+            observer.on_direct_iteration(self.position)
         for epoch, number, read in self.position.walk(partial(self._rows.read, span=_all_rows)):
             self.position.hand_out(epoch, number)
             yield read.batch

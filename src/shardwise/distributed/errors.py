@@ -3,6 +3,7 @@
 import io
 import pickle
 import traceback
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -14,8 +15,19 @@ from shardwise._torch_compat import PICKLED_STORAGE
 from shardwise.distributed.nccl import is_nccl_error, is_nccls_own_fault
 from shardwise.errors import RankError
 
+SAME_CALLS = "Every rank must make the same calls in the same order, so keep them out of `if is_main():`."
+NAMED_RANKS = 8
+"""The most ranks that a message lists."""
 _GLOO_FAILURES = ("gloo/transport", "Application timeout caused pair closure")
 """gloo raises plain RuntimeErrors, which only their text tells from the model's own."""
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    if len(ranks) > NAMED_RANKS:
+        return f"ranks {', '.join(map(str, ranks[:NAMED_RANKS]))} and {len(ranks) - NAMED_RANKS} more"
+    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
 
 
 class OwnDeviceUnpickler(pickle.Unpickler):

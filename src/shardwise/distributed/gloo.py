@@ -40,7 +40,7 @@ class GlooCollectives:
     def send(self, tensor: Tensor, index: int) -> Work:
         return Work(self._send(tensor, index, _MESSAGE_TAG))
 
-    def receive(self, tensor: Tensor, index: int) -> Work:
+    def recv(self, tensor: Tensor, index: int) -> Work:
         return Work(self._receive(tensor, index, _MESSAGE_TAG))
 
     def broadcast(self, tensor: Tensor, source_index: int) -> Work:

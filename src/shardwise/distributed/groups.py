@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise.distributed.gloo import GlooCollectives
-from shardwise.distributed.init import new_group
+from shardwise.distributed.init import new_process_group
 from shardwise.distributed.nccl import NcclCollectives
 from shardwise.distributed.watchdog import NCCL_MARGIN_SECONDS
 from shardwise.distributed.work import Work
@@ -33,7 +33,7 @@ class Group:
     ) -> None:
         self.ranks = tuple(ranks)
         self.size = len(self.ranks)
-        self.index = index
+        self.rank = index
         self.process_group = process_group
         self._backend: GlooCollectives | NcclCollectives | None = None
         if process_group is not None:
@@ -62,9 +62,9 @@ class Group:
         backend = self._backend_for(tensor)
         return backend.send(tensor, index) if backend else Work()
 
-    def receive(self, tensor: Tensor, index: int) -> Work:
+    def recv(self, tensor: Tensor, index: int) -> Work:
         backend = self._backend_for(tensor)
-        return backend.receive(tensor, index) if backend else Work()
+        return backend.recv(tensor, index) if backend else Work()
 
     def close(self, *, failed: bool) -> None:
         if self._backend is not None:
@@ -94,7 +94,7 @@ class Groups:
         self._timeout_seconds = min(timeout_seconds, FOREVER_SECONDS)
         self._made: list[Group] = []
 
-    def among(self, partition: Sequence[Sequence[int]], *, control: bool = False) -> Group:
+    def new_group(self, partition: Sequence[Sequence[int]], *, control: bool = False) -> Group:
         """This rank's group among disjoint, ascending sets of ranks. Every rank of the world calls it alike.
 
         A rank that is in no set gets a group of its own. `control` groups carry CPU tensors.
@@ -109,7 +109,7 @@ class Groups:
                 raise ValueError(f"The ranks of a group must ascend, but are {ranks}.")
             if len(ranks) > 1:
                 seconds = self._timeout_seconds + (NCCL_MARGIN_SECONDS if on_gpu else 0)
-                made = new_group(ranks, "nccl" if on_gpu else "gloo", seconds)
+                made = new_process_group(ranks, "nccl" if on_gpu else "gloo", seconds)
                 if rank in ranks:
                     mine = Group(ranks, ranks.index(rank), made, on_gpu)
         self._made.append(mine)

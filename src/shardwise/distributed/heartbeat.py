@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, replace
 
 import torch.distributed as dist
 
+from shardwise.distributed.errors import NAMED_RANKS, SAME_CALLS, name_ranks
+
 BEAT_SECONDS = 0.5
 _CLOSING = "closing"
 FINISHED = "reached the end of its script"
-SAME_CALLS = "Every rank must make the same calls in the same order, so keep them out of `if is_main():`."
-_NAMED_RANKS = 8
 
 
 @dataclass(frozen=True)
@@ -85,14 +85,6 @@ class Heartbeat:
         self._store.set(str(self._rank), json.dumps(asdict(beat)))
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    if len(ranks) > _NAMED_RANKS:
-        return f"ranks {', '.join(map(str, ranks[:_NAMED_RANKS]))} and {len(ranks) - _NAMED_RANKS} more"
-    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
-
-
 def is_decisive(before: Sequence[Beat], after: Sequence[Beat]) -> bool:
     """Whether a later reading could say no more."""
     if any(beat.verdict or beat.ending for beat in after):
@@ -120,7 +112,7 @@ def blame(before: Sequence[Beat], after: Sequence[Beat], me: int, label: str, se
             f"{waiter} {name_ranks(busy)}, which did not arrive within the timeout of {seconds:g} s. "
             f"Rank {busy[0]} is at {others[busy[0]].place}. If it is only slow, raise Trainer's timeout."
         )
-    places = "; ".join(f"rank {rank} at {beat.place}" for rank, beat in list(others.items())[:_NAMED_RANKS])
+    places = "; ".join(f"rank {rank} at {beat.place}" for rank, beat in list(others.items())[:NAMED_RANKS])
     return (
         f"{waiter} the other ranks, which are all waiting too: {places}. Either the network is too slow for "
         f"the timeout of {seconds:g} s, or the ranks wait for different things. {SAME_CALLS}"

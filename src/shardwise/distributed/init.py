@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.distributed.env import RankEnv
-from shardwise.distributed.errors import LostContactError
-from shardwise.distributed.heartbeat import SAME_CALLS, name_ranks
+from shardwise.distributed.errors import SAME_CALLS, LostContactError, name_ranks
 from shardwise.distributed.network import LOOPBACK, address_towards, interface_towards, serve_store
 from shardwise.errors import InputError
 
@@ -104,7 +103,7 @@ def make_default_group(env: RankEnv, device: torch.device, seconds: float) -> No
         ) from error
 
 
-def new_group(ranks: Sequence[int], backend: str, seconds: float) -> dist.ProcessGroup:
+def new_process_group(ranks: Sequence[int], backend: str, seconds: float) -> dist.ProcessGroup:
     """torch's `new_group`, safe under a default group that the script bound to a GPU with `device_id=`.
 
     There the ranks outside a new group call ncclCommSplit whatever its backend is, and would wait for ever

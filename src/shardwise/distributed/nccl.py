@@ -51,7 +51,7 @@ class NcclCollectives:
     def send(self, tensor: Tensor, index: int) -> Work:
         return self._message(dist.isend, tensor, index)
 
-    def receive(self, tensor: Tensor, index: int) -> Work:
+    def recv(self, tensor: Tensor, index: int) -> Work:
         return self._message(dist.irecv, tensor, index)
 
     def broadcast(self, tensor: Tensor, source_index: int) -> Work:

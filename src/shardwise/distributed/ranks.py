@@ -56,5 +56,5 @@ def main_first() -> Iterator[None]:
 
 
 def _meet_after_main(failure: PackedError | None) -> PackedError | None:
-    with world().deadline(FOREVER_SECONDS):
+    with world().timeout(FOREVER_SECONDS):
         return world().all_gather_object("main_first", failure)[0]

@@ -28,8 +28,9 @@ SILENCE_SECONDS = 4 * BEAT_SECONDS
 NCCL_MARGIN_SECONDS = 10.0
 """NCCL aborts the process when its timeout passes. It gets this much more, so that we can first say why."""
 
-stall_listeners: list[Callable[[LostContactError], None]] = []
-"""Told when the GPU waits past the timeout. The script's thread is then stuck, and cannot raise."""
+
+def print_stall(error: LostContactError) -> None:
+    print(f"shardwise: error: {error}", file=sys.stderr, flush=True)
 
 
 def whereabouts(thread_id: int) -> tuple[bool, str]:
@@ -60,7 +61,10 @@ def _is_waiting(stack: Stack) -> bool:
 
 
 class Watchdog:
-    def __init__(self, control: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self, control: dist.ProcessGroup, device: torch.device, on_stall: Callable[[LostContactError], None]
+    ) -> None:
+        self._on_stall = on_stall
         self.call: tuple[str, float] | None = None
         """The trainer call that is under way, and its timeout in seconds."""
         self.thread_id = threading.get_ident()
@@ -125,8 +129,4 @@ class Watchdog:
         return 0.0
 
     def _announce_stall(self, label: str, seconds: float) -> None:
-        error = self.explain(label, seconds)
-        for listener in stall_listeners:
-            listener(error)
-        if not stall_listeners:
-            print(f"shardwise: error: {error}", file=sys.stderr, flush=True)
+        self._on_stall(self.explain(label, seconds))

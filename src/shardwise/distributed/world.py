@@ -8,18 +8,26 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar, cast
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 
 from shardwise.distributed import errors, init, nccl
 from shardwise.distributed.env import read_rank_env
-from shardwise.distributed.errors import LostContactError, PackedError, RemoteTraceback, is_lost_contact
-from shardwise.distributed.heartbeat import SAME_CALLS, name_ranks
+from shardwise.distributed.errors import (
+    SAME_CALLS,
+    LostContactError,
+    PackedError,
+    RemoteTraceback,
+    is_lost_contact,
+    name_ranks,
+)
 from shardwise.distributed.network import allow_many_sockets
 from shardwise.distributed.object_collectives import ObjectCollectives
-from shardwise.distributed.watchdog import Watchdog
+from shardwise.distributed.watchdog import Watchdog, print_stall
 from shardwise.errors import RankError
 
 T = TypeVar("T")
@@ -39,22 +47,25 @@ class World:
     """Every rank makes the same calls, in the same order. A world of one has no process group."""
 
     def __init__(
-        self, device: torch.device, control: dist.ProcessGroup | None = None, host: str = ""
+        self,
+        device: torch.device,
+        control: dist.ProcessGroup | None = None,
+        host: str = "",
+        on_stall: Callable[[LostContactError], None] = print_stall,
     ) -> None:
         self.device = device
         self.control = control
         self.rank = control.rank() if control else 0
         self.size = control.size() if control else 1
-        self.trainers_built = 0
         self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
         self._exchange = ObjectCollectives(control) if control else None
-        self._watch = Watchdog(control, device) if control else None
+        self._watch = Watchdog(control, device, on_stall) if control else None
         names = self.all_gather_object("join", (socket.gethostname(), host))
         distinct = list(dict.fromkeys(names))
         self.hosts = tuple(distinct.index(name) for name in names)
 
     @contextmanager
-    def deadline(self, seconds: float) -> Iterator[None]:
+    def timeout(self, seconds: float) -> Iterator[None]:
         """Sets how long the exchanges inside wait for the other ranks."""
         before, self.timeout_seconds = self.timeout_seconds, min(seconds, FOREVER_SECONDS)
         try:
@@ -71,7 +82,7 @@ class World:
             return
         outer, watch.call, watch.thread_id = watch.call, (label, seconds), threading.get_ident()
         try:
-            with self.deadline(seconds), self._explaining(label):
+            with self.timeout(seconds), self._explaining(label):
                 yield
         finally:
             watch.call = outer
@@ -100,7 +111,7 @@ class World:
                 verdict = LostContactError(f"{verdict}\n{nccl.describe_nccl_error(error, self.rank, label)}")
             raise verdict from error
 
-    def reduce(self, label: str, value: T, combine: Callable[[T, T], T]) -> T:
+    def all_reduce_object(self, label: str, value: T, combine: Callable[[T, T], T]) -> T:
         """Every rank's `value`, combined in rank order. All get the same bits, in log2(size) rounds.
 
         `label` names the call, and must be the same on all. `combine` must not raise.
@@ -122,17 +133,17 @@ class World:
         """Every rank's `value`, by rank. Its cost grows with the ranks, so a step uses `reduce`."""
         if self._exchange is None:
             return [value]
-        pickles = self.reduce(label, [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], operator.add)
+        pickles = self.all_reduce_object(label, [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], operator.add)
         return [errors.unpickle(each) for each in pickles]
 
     def barrier(self, label: str) -> None:
-        self.reduce(label, None, lambda *_: None)
+        self.all_reduce_object(label, None, lambda *_: None)
 
-    def together(self, label: str, fn: Callable[[], T]) -> list[T]:
+    def run_on_all(self, label: str, fn: Callable[[], T]) -> list[T]:
         """Runs `fn` on each rank. Returns all results, or raises the lowest failing rank's error on all."""
         return self._share(label, *_attempt(fn))
 
-    def reduce_together(self, label: str, fn: Callable[[], T], combine: Callable[[T, T], T]) -> T:
+    def run_and_reduce(self, label: str, fn: Callable[[], T], combine: Callable[[T, T], T]) -> T:
         """As `together`, with the results combined as by `reduce`."""
         result: T = self._reduce_outcomes(label, *_attempt(fn), combine)
         return result
@@ -141,7 +152,7 @@ class World:
         """Runs `fn` on rank 0, for as long as it takes, and gives its result or its error to all."""
         self.barrier(label)  # Ranks that are out of step find out before `fn` has any effect.
         value, error = _attempt(fn) if self.rank == 0 else (None, None)
-        with self.deadline(FOREVER_SECONDS):
+        with self.timeout(FOREVER_SECONDS):
             result: T = self._share(label, value, error)[0]
         return result
 
@@ -163,7 +174,7 @@ class World:
 
         mine = value if error is None else _Failure(self.rank, PackedError.of(error, self.rank))
         try:
-            outcome = self.reduce(label, mine, first_failure_or_both)
+            outcome = self.all_reduce_object(label, mine, first_failure_or_both)
         except RankError:
             if error is None:
                 raise
@@ -190,35 +201,51 @@ def _out_of_step(labels: list[str]) -> RankError:
     return RankError(f"The ranks are out of step: {calls}. {SAME_CALLS}")
 
 
-_joined: World | None = None
-_joined_through: dist.ProcessGroup | None = None
+class LoaderObserver(Protocol):
+    def on_direct_iteration(self, position: Any) -> None: ...
+
+
+@dataclass
+class ProcessState:
+    """All that shardwise keeps for a whole process. `process_state` is the only instance.
+
+    torch has one default process group a process, and the calls that read this take no object of ours that
+    could carry it: `shardwise.barrier()`, `Trainer(...)`, and a script's own `for batch in loader`.
+    """
+
+    world: World | None = None
+    default_group: dist.ProcessGroup | None = None
+    """torch's default process group when `world` was made."""
+    trainers_built: int = 0
+    """A launched script that ends with none is an error."""
+    on_stall: Callable[[LostContactError], None] = print_stall
+    """The watchdog's way to report a stuck GPU. A launched rank reports to its launcher instead."""
+    loader_observers: WeakSet[LoaderObserver] = field(default_factory=WeakSet)
+    """One for each live trainer, whose checkpoints cover also the loaders that it was never given."""
+
+
+process_state = ProcessState()
 
 
 def world(timeout_seconds: float | None = None) -> World:
-    """This process's world. The first call joins the other ranks, or adopts the script's process group.
+    """This process's `World`. The first call joins the other ranks, or adopts the script's process group.
 
-    `timeout_seconds` bounds the wait for ranks that never arrive, and becomes the timeout of later exchanges.
+    `timeout_seconds` bounds the wait for ranks that never arrive, and becomes the later collectives' timeout.
     """
-    global _joined, _joined_through
+    state = process_state
     if timeout_seconds is not None:
         timeout_seconds = min(timeout_seconds, FOREVER_SECONDS)
-    if _joined is None or dist.group.WORLD is not _joined_through:  # The script made or destroyed a group.
-        built = trainers_built()
-        if _joined is not None:
-            _joined.leave()
-        _joined = _join(timeout_seconds or JOIN_SECONDS)
-        _joined.trainers_built, _joined_through = built, dist.group.WORLD
+    if state.world is None or dist.group.WORLD is not state.default_group:  # The script made or freed one.
+        if state.world is not None:
+            state.world.leave()
+        state.world = _join(timeout_seconds or JOIN_SECONDS, state.on_stall)
+        state.default_group = dist.group.WORLD
     if timeout_seconds is not None:
-        _joined.timeout_seconds = timeout_seconds
-    return _joined
+        state.world.timeout_seconds = timeout_seconds
+    return state.world
 
 
-def trainers_built() -> int:
-    """In this process. Waits for no other rank."""
-    return 0 if _joined is None else _joined.trainers_built
-
-
-def _join(seconds: float) -> World:
+def _join(seconds: float, on_stall: Callable[[LostContactError], None]) -> World:
     env = read_rank_env()
     device = init.claim_device(env)
     if env.size > 1:
@@ -232,7 +259,8 @@ def _join(seconds: float) -> World:
         atexit.register(_destroy_default_group)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return World(device)
-    joined = World(device, init.new_group(range(dist.get_world_size()), "gloo", JOIN_SECONDS), env.host)
+    control = init.new_process_group(range(dist.get_world_size()), "gloo", JOIN_SECONDS)
+    joined = World(device, control, host=env.host, on_stall=on_stall)
     atexit.register(joined.leave)
     init.check_gpus(joined.all_gather_object("join", init.gpu_identity(device)))
     return joined

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise.data.batch import count_rows, device_fingerprint, fingerprint, slice_rows
 from shardwise.data.loader import Loader, Share
-from shardwise.distributed.heartbeat import name_ranks
+from shardwise.distributed.errors import name_ranks
 from shardwise.errors import InputError, RankError
 from shardwise.parallel.context import ParallelContext
 from shardwise.spec.rows import split_rows
@@ -124,7 +124,7 @@ class BatchSplitter:
             ballot = low[0].merged(high[0])
             return ballot, job[1](low[1], high[1]) if job and ballot.way else None
 
-        ballot, result = context.world.reduce_together(label, cast, merge)
+        ballot, result = context.world.run_and_reduce(label, cast, merge)
         claim, on_device = mine[0]
         if not ballot.is_agreed:  # They may only differ in which tensors are on the device.
             claim = claim if on_device is None else claim._replace(checksum=fingerprint(batch))

@@ -175,7 +175,7 @@ class Inference:
             portion = engine.splitter.take(label, batch, local=False, setting=lambda: None)
             work = partial(self._run_slices, portion.batch, on_rows)
             work = work if fits else partial(run_borrowing, label, whole, context, work)
-            by_rank = context.world.together(label, work)
+            by_rank = context.world.run_on_all(label, work)
             return [result for _, results in sorted(by_rank, key=lambda each: each[0]) for result in results]
 
         with whole.opened():

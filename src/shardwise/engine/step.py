@@ -133,7 +133,7 @@ class Stepper:
         # Ranks whose batches differ may take different paths, so the first batch is compared before it runs.
         portion = splitter.take(label, batch, local=local, setting=self._checked_mode, defer=self._has_run)
         with engine.in_collectives():
-            return portion, context.world.reduce(label, self._run(portion), _Report.merged)
+            return portion, context.world.all_reduce_object(label, self._run(portion), _Report.merged)
 
     def _work_out_split(self, rows_by_replica: tuple[int, ...]) -> _Split:
         engine, context = self._engine, self._engine.context

@@ -1,18 +1,15 @@
 """How many processes a host gets, and how many threads each."""
 
-import math
 import os
-from pathlib import Path
 
 import torch
 
 from shardwise.errors import InputError
 from shardwise.launch.failures import show_note
+from shardwise.profiling.capacity import usable_cores
 
 MAX_SHARING_DEVICES = 8
 """So many CPU devices may share fewer cores, to try a layout out on a small machine."""
-
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def count_devices(wanted: int | None) -> int:
@@ -42,13 +39,3 @@ def count_devices(wanted: int | None) -> int:
 
 def threads_per_device(devices: int) -> str:
     return os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // devices))
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or fewer under a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = _CPU_QUOTA.read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # No such file, or the quota is "max".
-        return cores

@@ -14,9 +14,9 @@ from typing import NoReturn
 import numpy
 import torch
 
-from shardwise.distributed import watchdog
 from shardwise.distributed.env import read_rank_env
 from shardwise.distributed.init import choose_interfaces, claim_device
+from shardwise.distributed.world import process_state
 from shardwise.launch.failures import report_of, write_report
 from shardwise.launch.processes import FOLDER_VARIABLE, LIFELINE_VARIABLE, SEED_VARIABLE
 
@@ -31,7 +31,7 @@ def run_rank(work: Callable[[], None]) -> NoReturn:
     def report(error: BaseException) -> None:
         write_report(folder, env.rank, report_of(error, env.rank))
 
-    watchdog.stall_listeners.append(report)
+    process_state.on_stall = report
     try:
         claim_device(env)
         choose_interfaces(env)

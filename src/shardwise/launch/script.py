@@ -76,7 +76,7 @@ def check_script(script: str | Path) -> None:
 
 def execute_script(script: str, args: Sequence[str]) -> None:
     """Runs it in this process, as `__main__`. To end without having built a Trainer is an error."""
-    from shardwise.distributed.world import trainers_built
+    from shardwise.distributed.world import process_state
 
     path = Path(script).absolute()
     main = ModuleType("__main__")
@@ -88,7 +88,7 @@ def execute_script(script: str, args: Sequence[str]) -> None:
     except SystemExit as ending:
         if ending.code not in (None, 0) or {"-h", "--help"} & set(args):
             raise
-    if not trainers_built():
+    if not process_state.trainers_built:
         raise InputError(
             f"{script} ended without building a shardwise.Trainer, so there was nothing to spread over the "
             "devices. Build one on every rank: trainer = shardwise.Trainer(model, optimizer, loss, example)."

@@ -129,5 +129,5 @@ def _run_in_place(fn: Callable[..., T], args: tuple[Any, ...], devices: int | No
     if ranks.rank == 0 and devices not in (None, ranks.size):
         message = f"spawn was asked for {devices} devices, but ran on the {ranks.size} of the job around it."
         warnings.warn(message, ShardwiseWarning, stacklevel=3)
-    with ranks.deadline(FOREVER_SECONDS):
+    with ranks.timeout(FOREVER_SECONDS):
         return ranks.run_on_rank0("the end of spawn", lambda: result)

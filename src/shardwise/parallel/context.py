@@ -38,7 +38,9 @@ class ParallelContext:
         )
         self.all_ranks = range(world.size)
         self.working_ranks = range(self.layout.devices)
-        self._idle_and_main = self.groups.among([[0, *self.all_ranks[self.layout.devices :]]], control=True)
+        self._idle_and_main = self.groups.new_group(
+            [[0, *self.all_ranks[self.layout.devices :]]], control=True
+        )
 
     def replica_at(self, place: MeshCoordinate) -> int:
         return place.dp * self.layout.fsdp + place.fsdp
@@ -50,7 +52,7 @@ class ParallelContext:
     def open_pipeline_groups(self) -> list[Group]:
         """Those of `pipeline_communicators`."""
         others = pipeline_communicators(self.layout.pp, len(self.plan.stages))[1:]
-        return [self.pp, *(self.groups.among(self._at(positions)) for positions in others)]
+        return [self.pp, *(self.groups.new_group(self._at(positions)) for positions in others)]
 
     def broadcast(self, tensor: Tensor, source: int, *, to_idle: bool) -> None:
         """From a working rank to all the others. The idle ones get it through the host."""
@@ -72,5 +74,5 @@ class ParallelContext:
     def _among(self, sets: Iterable[Sequence[int]]) -> Group:
         partition = tuple(tuple(ranks) for ranks in sets)
         if partition not in self._shared:
-            self._shared[partition] = self.groups.among(partition)
+            self._shared[partition] = self.groups.new_group(partition)
         return self._shared[partition]

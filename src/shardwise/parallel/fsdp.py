@@ -58,7 +58,7 @@ class FSDP:
         )
         self._voters = None
         if repeats and self._reshards and context.layout.fsdp > 1:
-            self._voters = context.groups.among(context.mesh.groups("fsdp"), control=True)
+            self._voters = context.groups.new_group(context.mesh.groups("fsdp"), control=True)
 
     @contextmanager
     def step(self) -> Iterator[None]:

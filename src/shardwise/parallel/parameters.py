@@ -67,8 +67,8 @@ class Parameters:
         assembly = ShardedTensors("Trainer", context, mine if context.world.rank == 0 else ())
         for name in shared:
             place(name, partial(_part, assembly.whole(name, context.working_ranks, last_use=True)))
-        with context.world.deadline(FOREVER_SECONDS):  # Reading takes as long as the disk needs.
-            context.world.together("Trainer", read_source)
+        with context.world.timeout(FOREVER_SECONDS):  # Reading takes as long as the disk needs.
+            context.world.run_on_all("Trainer", read_source)
 
     def set(self, name: str, values: Tensor | None) -> None:
         """None puts a placeholder of the whole shape in."""

@@ -1,5 +1,6 @@
 """How much memory, and how many cores, this process may use."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ import torch
 # The limit, the usage, and the key in memory.stat of file cache that the kernel would give back.
 _CGROUP_V2 = ("memory.max", "memory.current", "inactive_file")
 _CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def free_bytes(device: torch.device, ranks_on_host: int) -> int:
@@ -23,7 +25,13 @@ def free_bytes(device: torch.device, ranks_on_host: int) -> int:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer under a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = _CPU_QUOTA.read_text().split()
+        return min(cores, math.ceil(int(quota) / int(period)))
+    except (OSError, ValueError):  # No such file, or the quota is "max".
+        return cores
 
 
 def cgroup_free_bytes(root: Path) -> Iterator[int]:

@@ -53,13 +53,13 @@ def _measure(world: World, name: str, sets: Sequence[Sequence[int]], senders: in
     pairs = [ranks[start : start + 2] for ranks in sets for start in range(0, devices - 1, 2)]
     with Groups(world, _TIMEOUT_SECONDS) as groups:
         free_before = free_bytes(world.device, 1) if world.device.type == "cuda" else None
-        group = groups.among(sets)
+        group = groups.new_group(sets)
         message, busy_seconds = _long_message(world, group, devices, effort)
         taken = None if free_before is None else free_before - free_bytes(world.device, 1)
         communicator_bytes = (
             None if taken is None else max(0, *world.all_gather_object("measure links", taken))
         )
-        pair = group if devices == 2 else groups.among(pairs)
+        pair = group if devices == 2 else groups.new_group(pairs)
         sizes = _sizes(message.numel(), devices, effort)
         part = (devices - 1) / devices
 
@@ -142,6 +142,6 @@ def _time_sizes(
 
 def _there_and_back(pair: Group, message: torch.Tensor) -> None:
     if pair.size == 2:
-        first, second = (pair.send, pair.receive) if pair.index == 0 else (pair.receive, pair.send)
-        first(message, 1 - pair.index).wait()
-        second(message, 1 - pair.index).wait()
+        first, second = (pair.send, pair.recv) if pair.rank == 0 else (pair.recv, pair.send)
+        first(message, 1 - pair.rank).wait()
+        second(message, 1 - pair.rank).wait()

@@ -72,7 +72,7 @@ def measure_cluster(
     if profile is not None:
         room_bytes = min(room_bytes, max(_LEAST_ROOM_BYTES, 2 * _largest_message_bytes(profile)))
     if world not in _last_seen or profile is None or profile.timings is not None:
-        rated = world.together("measure devices", lambda: _device(world.device, thorough, room_bytes))
+        rated = world.run_on_all("measure devices", lambda: _device(world.device, thorough, room_bytes))
         _last_seen[world] = rated, measure_links(world, thorough=thorough, room_bytes=room_bytes)
     rated, links = _last_seen[world]
     measured = [replace(each, memory_bytes=size) for each, size in zip(rated, memory_bytes, strict=True)]

@@ -59,7 +59,7 @@ def measure_profile(
     name = entry_name(workload, analysis, tp_plan, setting) if cache and world.rank == 0 else None
     stored = read_costs(name) if name else None
     with ExitStack() as stack, shortage_explained():
-        world.together("profile", lambda: stack.enter_context(workload.probing()))
+        world.run_on_all("profile", lambda: stack.enter_context(workload.probing()))
         piecewise = Piecewise(workload, analysis.structure)
         costs = world.run_on_rank0("count the model", lambda: stored or _count(piecewise, analysis, tp_plan))
         is_untimed = pinned and _is_slight(costs, count_rows(workload.example))
@@ -108,7 +108,7 @@ def _time(
         piecewise, world, microbatch_sizes(piecewise, structure, costs.segments, room_bytes)
     )
     weight_bytes = sum(parameter.bytes for parameter in structure.parameters)
-    everyone = world.together(
+    everyone = world.run_on_all(
         "time the update", lambda: (own_laps, _time_update(piecewise.workload, weight_bytes, room_bytes))
     )
     speeds: Speeds = (1.0,)

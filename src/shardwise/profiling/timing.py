@@ -78,7 +78,7 @@ def measure_speeds(piecewise: Piecewise, world: World, rows: int) -> tuple[tuple
     slow = set(range(world.size))
     rounds = []
     for window_seconds in _WINDOWS_SECONDS:
-        seconds = world.together("compare ranks", partial(_mean_seconds, piecewise, rows, window_seconds))
+        seconds = world.run_on_all("compare ranks", partial(_mean_seconds, piecewise, rows, window_seconds))
         rounds.append(seconds)
         slow = {rank for rank in slow if is_clearly_longer(seconds[rank], min(seconds))}
         if not slow:
@@ -133,7 +133,7 @@ def time_sizes(piecewise: Piecewise, world: World, sizes: Sequence[int]) -> dict
     samples: dict[int, list[Laps]] = {}
     round_seconds = 0.0
     for rows, next_rows in zip(sizes, [*sizes[1:], 0], strict=True):
-        outcomes = world.together("time the model", partial(_attempt, piecewise, rows, not samples))
+        outcomes = world.run_on_all("time the model", partial(_attempt, piecewise, rows, not samples))
         if not all(laps for laps, _ in outcomes):
             break
         samples[rows] = [outcomes[world.rank][0]]
@@ -147,7 +147,7 @@ def time_sizes(piecewise: Piecewise, world: World, sizes: Sequence[int]) -> dict
     # The first pass at a size pays for choosing kernels, which on a GPU can outweigh the work.
     least_rounds = 2 if world.device.type == "cuda" or round_seconds < 1 else 1
     for _ in range(1, max(least_rounds, min(int(budget_seconds / round_seconds), _MOST_ROUNDS))):
-        world.together("time the model", lambda: _add_round(piecewise, samples))
+        world.run_on_all("time the model", lambda: _add_round(piecewise, samples))
     return {rows: [median_low(lap) for lap in zip(*passes, strict=True)] for rows, passes in samples.items()}
 
 

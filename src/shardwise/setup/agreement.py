@@ -38,7 +38,7 @@ def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
         _check_weights(workload, has_source=arguments.init_from is not None)
         return _description(workload, arguments), [tensor.shape for tensor in tensors_in(workload.example)]
 
-    descriptions, shapes = zip(*world.together("Trainer", describe), strict=True)
+    descriptions, shapes = zip(*world.run_on_all("Trainer", describe), strict=True)
     for rank, description in enumerate(descriptions):
         for first, other in zip_longest(descriptions[0], description, fillvalue="nothing"):
             if first != other:

@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from shardwise.checkpoint.init_from import open_source
-from shardwise.distributed.world import world
+from shardwise.distributed.world import process_state, world
 from shardwise.engine.engine import Engine
 from shardwise.engine.update import UpdateRule
 from shardwise.errors import ShardwiseWarning
@@ -23,7 +23,7 @@ SHOW_PLAN_VARIABLE = "SHARDWISE_SHOW_PLAN"
 def start(arguments: TrainerArguments) -> tuple[Study, Engine]:
     arguments.check()
     ranks = world(arguments.timeout)
-    ranks.trainers_built += 1
+    process_state.trainers_built += 1
     with ranks.watching("Trainer", arguments.timeout):
         workload = agreed_workload(arguments, ranks)
         seed = ranks.all_gather_object(

@@ -29,14 +29,14 @@ class Channel:
     def __init__(self, context: ParallelContext, sender: int, receiver: int, data: Group | None) -> None:
         pairs = [sorted((line[sender], line[receiver])) for line in context.mesh.groups("pp")]
         self._device = context.device
-        self._control = context.groups.among(pairs, control=True)
-        self._peer = 1 - self._control.index
+        self._control = context.groups.new_group(pairs, control=True)
+        self._peer = 1 - self._control.rank
         self._data, self._data_peer = self._control, self._peer
         if data is not None and self._control.size > 1:
             self._data, self._data_peer = data, data.ranks.index(self._control.ranks[self._peer])
             # NCCL connects two ranks on first use, and blocks until both are there.
             token = torch.zeros(1, device=context.device)
-            (data.send if context.coordinate.pp == sender else data.receive)(token, self._data_peer).wait()
+            (data.send if context.coordinate.pp == sender else data.recv)(token, self._data_peer).wait()
             torch.cuda.synchronize(context.device)
         self._expected = 0
         self._next: Future[Message] | None = None
@@ -84,7 +84,7 @@ class Channel:
         note, specs = pickle.loads(framed[_LENGTH.size :])
         tensors = [spec and spec.empty(self._device) for spec in specs]
         present = (each for each in tensors if each is not None)
-        for work in [self._data.receive(_bytes_of(each), self._data_peer) for each in present]:
+        for work in [self._data.recv(_bytes_of(each), self._data_peer) for each in present]:
             work.wait()
         return note, [
             spec and tensor.to(spec.device(self._device)).requires_grad_(spec.requires_grad)
@@ -93,7 +93,7 @@ class Channel:
 
     def _read_bytes(self, count: int) -> bytes:
         buffer = torch.empty(max(count, 0), dtype=torch.uint8, device="cpu")
-        self._control.receive(buffer, self._peer).wait()
+        self._control.recv(buffer, self._peer).wait()
         return buffer.numpy().tobytes()
 
 

@@ -18,7 +18,7 @@ class ParallelAttention:
         self._module: Any = module
         self._group = group
         self._heads = module.num_heads // group.size
-        self._draws = TensorParallelRNG(group.index)
+        self._draws = TensorParallelRNG(group.rank)
 
     def forward(
         self,
@@ -84,7 +84,7 @@ class ParallelAttention:
         mask = None if attention is None else _additive(attention, queries.dtype)
         if mask is not None and mask.dim() == 3:
             by_head = copy_to_tp(mask, self._group).unflatten(0, (-1, self._module.num_heads))
-            mask = by_head.narrow(1, self._group.index * self._heads, self._heads)
+            mask = by_head.narrow(1, self._group.rank * self._heads, self._heads)
         elif mask is not None:
             mask = copy_to_tp(mask, self._group)
         if padding is None:

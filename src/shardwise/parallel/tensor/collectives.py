@@ -66,14 +66,14 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.division.share(gradient, ctx.group.size, ctx.group.index), None, None
+        return ctx.division.share(gradient, ctx.group.size, ctx.group.rank), None, None
 
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, division: Division, group: Group) -> Tensor:
         ctx.division, ctx.group = division, group
-        return division.share(whole, group.size, group.index)
+        return division.share(whole, group.size, group.rank)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -94,9 +94,9 @@ def _gather(share: Tensor, division: Division, group: Group) -> Tensor:
     sizes = [division.size(group.size, index) for index in range(group.size)]
     shares = share.new_empty((group.size, *share.shape[:-1], sizes[0]))
     if torch.compiler.is_compiling():
-        padded = torch.nn.functional.pad(share, (0, sizes[0] - sizes[group.index]))
+        padded = torch.nn.functional.pad(share, (0, sizes[0] - sizes[group.rank]))
         dist.all_gather_into_tensor(shares.view(-1), padded.reshape(-1), group=group.process_group)
     else:
-        shares[group.index, ..., : sizes[group.index]] = share
+        shares[group.rank, ..., : sizes[group.rank]] = share
         group.all_gather(shares.view(-1)).wait()
     return torch.cat([shares[index, ..., :size] for index, size in enumerate(sizes)], dim=-1)

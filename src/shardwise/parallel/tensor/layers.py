@@ -106,7 +106,7 @@ class ParallelExperts:
     def __init__(self, module: nn.Module, experts: Experts, group: Group) -> None:
         self._module, self._group = module, group
         self._forward: Callable[..., Any] = module.forward
-        self._muted_biases = experts.biases if group.index else ()
+        self._muted_biases = experts.biases if group.rank else ()
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         args, kwargs = map_tensors(lambda x: copy_to_tp(x, self._group), (args, kwargs))
@@ -123,7 +123,7 @@ class VocabParallelEmbedding(TorchFunctionMode):
         super().__init__()
         self._layer, self._group = layer, group
         self._forward: Callable[..., Any] = layer.forward
-        ((self._start, self._stop),) = Division.plain(layer.num_embeddings).ranges(group.size, group.index)
+        ((self._start, self._stop),) = Division.plain(layer.num_embeddings).ranges(group.size, group.rank)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         with self:

@@ -53,8 +53,8 @@ def split_layers(model: nn.Module, tp_plan: TensorParallelPlan, group: Group) ->
 
 
 def _split_pair(undo: ExitStack, model: nn.Module, pair: Pair, group: Group) -> None:
-    divide_counts(undo, model, pair, group.size, group.index)
-    draws = TensorParallelRNG(group.index) if pair.draws else None
+    divide_counts(undo, model, pair, group.size, group.rank)
+    draws = TensorParallelRNG(group.rank) if pair.draws else None
     inputs: dict[int, SharedInput] = defaultdict(SharedInput)
     for matrix in pair.columns:
         layer = model.get_submodule(matrix.layer)

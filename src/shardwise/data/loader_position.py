@@ -3,14 +3,15 @@
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, TypeVar
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
+from shardwise.distributed.world import process_state
 from shardwise.errors import ShardwiseWarning
 
 T = TypeVar("T")
 
 
-class Position:
+class LoaderPosition:
     """The next batch of one loader."""
 
     def __init__(self, identity: dict[str, Any]) -> None:
@@ -66,16 +67,16 @@ class Position:
 
 
 class _HasPosition(Protocol):
-    position: Position
+    position: LoaderPosition
 
 
-class Positions:
+class PositionTracker:
     """The loaders of one trainer. A saved position waits here until its loader turns up."""
 
     def __init__(self) -> None:
-        self._is_direct: WeakKeyDictionary[Position, bool] = WeakKeyDictionary()
+        self._is_direct: WeakKeyDictionary[LoaderPosition, bool] = WeakKeyDictionary()
         self._waiting: list[dict[str, Any]] = []
-        _listeners.add(self)
+        process_state.loader_observers.add(self)
 
     def track(self, loader: _HasPosition) -> None:
         """Call it whenever the trainer is given a loader."""
@@ -97,23 +98,24 @@ class Positions:
         for position in [position for position in known if not self._claim(position)]:
             self._warn_if_unclaimed(position)
             if not self._is_direct[position]:
-                position.load_state_dict(Position(position.identity).state_dict())
+                position.load_state_dict(LoaderPosition(position.identity).state_dict())
 
-    def _notice(self, position: Position) -> None:
+    def on_direct_iteration(self, position: LoaderPosition) -> None:
+        """A script may feed `step` from a plain loop over a loader that the trainer never sees."""
         if position not in self._is_direct:
             self._is_direct[position] = True
             self._resume(position)
 
-    def _resume(self, position: Position) -> None:
+    def _resume(self, position: LoaderPosition) -> None:
         if not self._claim(position):
             self._warn_if_unclaimed(position)
 
-    def _eligible(self, position: Position) -> list[dict[str, Any]]:
+    def _eligible(self, position: LoaderPosition) -> list[dict[str, Any]]:
         # A loader that the trainer was never given may be a bystander: it takes only a position
         # that was saved from one like it.
         return [saved for saved in self._waiting if saved["direct"] or not self._is_direct[position]]
 
-    def _claim(self, position: Position) -> bool:
+    def _claim(self, position: LoaderPosition) -> bool:
         for saved in sorted(self._eligible(position), key=lambda saved: saved["direct"]):
             if saved["identity"] == position.identity:
                 self._waiting.remove(saved)
@@ -121,7 +123,7 @@ class Positions:
                 return True
         return False
 
-    def _warn_if_unclaimed(self, position: Position) -> None:
+    def _warn_if_unclaimed(self, position: LoaderPosition) -> None:
         eligible = self._eligible(position)
         if unfinished := [saved["identity"] for saved in eligible if saved["position"]["batch"]]:
             warnings.warn(
@@ -130,15 +132,6 @@ class Positions:
                 ShardwiseWarning,
                 stacklevel=2,
             )
-
-
-# A script may feed `step` from a plain loop over a loader that the trainer never gets to see.
-_listeners: WeakSet[Positions] = WeakSet()
-
-
-def announce_direct_use(position: Position) -> None:
-    for positions in _listeners:
-        positions._notice(position)
 
 
 def _describe(identity: dict[str, Any]) -> str:

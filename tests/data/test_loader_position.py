@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 
 from shardwise import Loader, ShardwiseWarning
-from shardwise.data.loader_positions import Positions
+from shardwise.data.loader_position import PositionTracker
 
 
 def numbers(seed=0):
@@ -15,7 +15,7 @@ def shares(loader):
 
 
 def saved_after(steps, read_ahead=0):
-    positions, loader = Positions(), numbers()
+    positions, loader = PositionTracker(), numbers()
     positions.track(loader)
     epoch = shares(loader)
     for share in list(islice(epoch, steps + read_ahead))[:steps]:
@@ -27,7 +27,7 @@ def saved_after(steps, read_ahead=0):
 @pytest.mark.parametrize("is_known_before_load", [True, False])
 def test_a_position_finds_its_loader_among_others(is_known_before_load):
     expected = list(numbers())[2:]
-    positions, other, loader = Positions(), Loader(range(7), 4), numbers()
+    positions, other, loader = PositionTracker(), Loader(range(7), 4), numbers()
     positions.track(other)
     if is_known_before_load:
         positions.track(loader)
@@ -41,7 +41,7 @@ def test_a_position_finds_its_loader_among_others(is_known_before_load):
 
 
 def test_batches_that_were_read_ahead_but_not_trained_come_again():
-    positions, loader = Positions(), numbers()
+    positions, loader = PositionTracker(), numbers()
     positions.load_state_dict(saved_after(1, read_ahead=3))
     positions.track(loader)
     assert len(list(shares(loader))) == 4
@@ -49,16 +49,16 @@ def test_batches_that_were_read_ahead_but_not_trained_come_again():
 
 def test_a_loader_in_a_plain_loop_resumes_without_being_handed_to_the_trainer():
     expected = list(numbers())[3:]
-    positions, loop = Positions(), iter(numbers())
+    positions, loop = PositionTracker(), iter(numbers())
     list(islice(loop, 3))
     state = positions.state_dict()
-    positions = Positions()
+    positions = PositionTracker()
     positions.load_state_dict(state)
     assert list(numbers()) == expected
 
 
 def test_a_loader_with_another_seed_starts_afresh_and_says_so():
-    positions, loader = Positions(), numbers(seed=1)
+    positions, loader = PositionTracker(), numbers(seed=1)
     positions.load_state_dict(saved_after(2))
     with pytest.warns(ShardwiseWarning, match=r"seed=1.*seed=0"):
         positions.track(loader)
