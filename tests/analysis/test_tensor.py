@@ -106,7 +106,7 @@ def test_a_llama_block_sums_four_times():
     case = ARCHITECTURES["Llama"]()
     exchanges = splits_of(case).exchanges(2)
     row_bytes = case.batch(1, 0)["input_ids"].numel() * WIDTH * 4
-    assert {(each.collective, each.whole_bytes.per_row) for each in exchanges} == {("all_reduce", row_bytes)}
+    assert {(each.operation, each.full_bytes.per_row) for each in exchanges} == {("all_reduce", row_bytes)}
     assert sorted(each.backward for each in exchanges) == [False, False, True, True]
 
 

@@ -34,7 +34,7 @@ def test_a_configuration_gives_an_empty_model_of_its_class_that_can_be_profiled(
     assert all(weight.is_meta and weight.dtype == torch.float32 for weight in job.model.parameters())
     profile = shardwise.profile(*job)
     assert profile.example_rows == 64
-    assert sum(each.items for each in profile.structure.parameters) == original.num_parameters()
+    assert sum(each.numel for each in profile.structure.parameters) == original.num_parameters()
     assert jobs.counted_flops(profile, 1) > 0
 
 
@@ -49,7 +49,7 @@ def test_a_70b_llama_costs_what_the_usual_formula_says(tmp_path):
     config = LLAMA | {"hidden_size": width, "intermediate_size": 28672, "num_hidden_layers": layers}
     config |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 32000, "dtype": "bfloat16"}
     profile = shardwise.profile(*hub_job(folder_with(tmp_path, config), 1024, length), precision="bf16")
-    matrices = sum(each.items for each in profile.structure.parameters if "embed" not in each.name)
+    matrices = sum(each.numel for each in profile.structure.parameters if "embed" not in each.name)
     assert jobs.counted_flops(profile, 1) == pytest.approx(6 * matrices * length, rel=1e-3)
     assert jobs.counted_flops(profile, 1, "attention") == 7 * layers * length**2 * width
 

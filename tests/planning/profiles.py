@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from shardwise.spec.cluster import Cluster, Curve, Device, Link
 from shardwise.spec.profile import (
     ByRows,
-    Exchange,
+    Collective,
     Operator,
     OptimizerCost,
     Profile,
@@ -122,6 +122,6 @@ def _segment(layer: Layer, entry_bytes: int, half: bool) -> Segment:
     unit = Work((product,), (product, product), saved, divided, entry, scratch, scratch)
     output = ByRows(per_row=layer.output_bytes)
     exchanges = tuple(
-        Exchange("all_reduce", output, backward) for backward in (False, True) * 2 * layer.tp_plan
+        Collective("all_reduce", output, backward) for backward in (False, True) * 2 * layer.tp_plan
     )
     return Segment(unit, Work(), entry, entry, exchanges)

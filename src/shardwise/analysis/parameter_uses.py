@@ -44,11 +44,11 @@ def describe_parameters(workload: Workload, traced: Trace, crossings: Crossings)
         yield ParameterSpec(
             name,
             shape=tuple(parameter.shape),
-            item_bytes=master_bytes,
+            element_bytes=master_bytes,
             trainable=parameter.requires_grad,
             segments=tuple(sorted(segments[name])),
             unit=units.get(name),
-            compute_item_bytes=parameter.dtype.itemsize if parameter.dtype.itemsize < master_bytes else 0,
+            compute_element_bytes=parameter.dtype.itemsize if parameter.dtype.itemsize < master_bytes else 0,
             autocast_only=name in cast,
         )
 

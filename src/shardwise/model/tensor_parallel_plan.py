@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from shardwise.spec.profile import Exchange, TensorSplit
+from shardwise.spec.profile import Collective, TensorSplit
 from shardwise.spec.shard import ShardSpec
 
 
@@ -117,7 +117,7 @@ class TensorParallelPlan:
     """Each divided weight's dimension, and how that is dealt out."""
     partial_parameters: frozenset[str] = frozenset()
     """Whole weights whose gradients must be summed over the ranks."""
-    segment_exchanges: dict[int, tuple[Exchange, ...]] = field(default_factory=dict)
+    segment_exchanges: dict[int, tuple[Collective, ...]] = field(default_factory=dict)
     divided_operators: frozenset[tuple[str, str | None]] = frozenset()
 
     def spec(self, name: str, full_shape: tuple[int, ...], degree: int, index: int) -> ShardSpec:
@@ -127,7 +127,7 @@ class TensorParallelPlan:
         dim, division = self.divisions[name]
         return ShardSpec(tuple(full_shape), dim, division.ranges(degree, index))
 
-    def exchanges(self, segment: int) -> tuple[Exchange, ...]:
+    def exchanges(self, segment: int) -> tuple[Collective, ...]:
         """The collectives that one microbatch adds to a segment, forward and backward."""
         return self.segment_exchanges.get(segment, ())
 

@@ -14,6 +14,7 @@ from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
 from shardwise.parallel.context import ParallelContext
+from shardwise.spec.fsdp import gathering_calls
 from shardwise.spec.shard import ShardSpec
 from shardwise.spec.structure import ParameterSpec, Structure
 
@@ -143,7 +144,7 @@ def _kind(
     calls: tuple[int, ...] = ()
     if context.layout.fsdp > 1:
         compute_dtype = policy.half_dtype if described.autocast_only and policy.half_dtype else compute_dtype
-        calls = described.segments if described.unit is not None else ()
+        calls = gathering_calls(described)
     return BucketKind(policy.master_dtype(parameter), compute_dtype, described.trainable, stages, role, calls)
 
 

@@ -43,7 +43,7 @@ class ParallelContext:
         )
 
     def replica_at(self, place: MeshCoordinate) -> int:
-        return place.dp * self.layout.fsdp + place.fsdp
+        return self.mesh.replica(place)
 
     def across(self, positions: Collection[int]) -> Group:
         """The ranks at these positions of this rank's pipeline. Not for use while a schedule runs."""

@@ -17,7 +17,7 @@ from shardwise.model.intercept import UnitCall
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.ddp import BucketGradient, Reducer
 from shardwise.parallel.storage import BucketStorage, ShardedStorage
-from shardwise.spec.fsdp import kept_for_backward
+from shardwise.spec.fsdp import backward_reads_parameters, kept_for_backward, repeats_units
 from shardwise.spec.structure import Structure
 
 
@@ -45,19 +45,16 @@ class FSDP:
 
         def gather(position: int) -> _Gather:
             call = structure.calls[position]
-            is_rerun = call.checkpointed or position in context.plan.recomputed
-            return _Gather(call.unit, by_call[position], backward_reads=is_rerun or not call.lookup)
+            reads = backward_reads_parameters(call, recomputed=position in context.plan.recomputed)
+            return _Gather(call.unit, by_call[position], backward_reads=reads)
 
         stages = {number: context.plan.stages[number] for number in context.stages}
         self._scripts = {
             number: [gather(call) for call in range(stage.start, stage.stop) if call in by_call]
             for number, stage in stages.items()
         }
-        repeats = any(
-            parameter.unit is not None and len(parameter.segments) > 1 for parameter in structure.parameters
-        )
         self._voters = None
-        if repeats and self._reshards and context.layout.fsdp > 1:
+        if repeats_units(structure.parameters) and self._reshards and context.layout.fsdp > 1:
             self._voters = context.groups.new_group(context.mesh.groups("fsdp"), control=True)
 
     @contextmanager

@@ -64,7 +64,7 @@ class Problem:
 
     @cached_property
     def weight_items(self) -> int:
-        return sum(parameter.items for parameter in self.profile.structure.parameters)
+        return sum(parameter.numel for parameter in self.profile.structure.parameters)
 
     @cached_property
     def host_devices(self) -> int:

@@ -27,7 +27,7 @@ def _tensor_refusal(problem: Problem, degrees: Degrees) -> str | None:
     split, tp = problem.profile.tensor_split, degrees.tp
     if tp == 1:
         return None
-    if not split.divided_weights:
+    if not split.divided_parameters:
         return "tp finds no matrices that it can split" + "".join(
             f" ({note.rstrip('.')})" for note in split.notes[:1]
         )

@@ -27,7 +27,7 @@ _MOST_ENTRIES = 500
 _CLASSES = {
     each.__name__: each
     for each in (
-        *(Costs, profile.Segment, profile.Work, profile.Operator, profile.ByRows, profile.Exchange),
+        *(Costs, profile.Segment, profile.Work, profile.Operator, profile.ByRows, profile.Collective),
         *(profile.OptimizerCost, profile.Timings, profile.SegmentTime),
     )
 }

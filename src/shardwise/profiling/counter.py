@@ -26,7 +26,7 @@ class DividedWork:
         self._tp_plan = tp_plan
         self._ledger = ledger
         self._names = {module: name for name, module in model.named_modules()}
-        self._parameters = {model.get_parameter(name) for name in tp_plan.summary.divided_weights}
+        self._parameters = {model.get_parameter(name) for name in tp_plan.summary.divided_parameters}
         self._modules = [""]
         self._by_node: dict[int | None, bool] = {}
 

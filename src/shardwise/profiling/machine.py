@@ -93,7 +93,9 @@ def device_name(device: torch.device) -> str:
 
 def _largest_message_bytes(profile: Profile) -> int:
     activations = [segment.entry_bytes for segment in profile.segments]
-    activations += (exchange.whole_bytes for segment in profile.segments for exchange in segment.exchanges)
+    activations += (
+        exchange.full_bytes for segment in profile.segments for exchange in segment.tp_collectives
+    )
     weight_bytes = sum(parameter.bytes for parameter in profile.structure.parameters)
     return max(weight_bytes, *(int(size.at(profile.example_rows)) for size in activations))
 

@@ -1,16 +1,41 @@
-"""When `fsdp` gathers a unit's parameters. The runtime follows these rules, and the planner prices them."""
+"""When `fsdp` all-gathers a parameter. The runtime follows these rules, and the planner prices them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from shardwise.spec.structure import Call, ParameterSpec
+
 UNITS_IN_FLIGHT = 2
-"""The unit that runs, and the next one, which is being gathered."""
+"""The unit that runs, and the next one, which is being prefetched."""
 _MOST_KEPT = 3
 """A language model ends in a block, a norm and a head."""
 
 
+def gathering_calls(parameter: ParameterSpec) -> tuple[int, ...]:
+    """The calls just before which a parameter is all-gathered.
+
+    Empty for a *root parameter*, one that no single unit owns, such as a tied embedding. As in FSDP2's root
+    module, it is all-gathered once, and stays unsharded for the whole step.
+    """
+    return () if parameter.unit is None else parameter.segments
+
+
+def backward_reads_parameters(call: Call, *, recomputed: bool) -> bool:
+    """Whether a call's backward needs its parameters. An embedding's does not, unless recomputed."""
+    return recomputed or call.checkpointed or not call.lookup
+
+
+def repeats_units(parameters: Iterable[ParameterSpec]) -> bool:
+    """Whether one forward calls some unit twice, and so may call it more often still, on some ranks only.
+
+    Under `reshard=1` the `fsdp` ranks then end each forward of a stage with a one-element all-reduce, which
+    tells them whether any has calls left.
+    """
+    return any(len(gathering_calls(parameter)) > 1 for parameter in parameters)
+
+
 def kept_for_backward(gathered_bytes: Sequence[float]) -> int:
-    """How many of a forward's last calls keep their parameters, if backward follows at once.
+    """How many of a forward's last calls keep their parameters unsharded, if backward follows at once.
 
     Backward needs those first, when no compute could hide their all-gather. Together they take no more
     memory than the units in flight do.

@@ -1,28 +1,60 @@
 """How a training step is spread over devices, and the strings that name it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from difflib import get_close_matches
-from typing import Any
+from math import prod
+from typing import Any, NamedTuple
 
 from shardwise.errors import LayoutError
 
-DEGREES = ("dp", "fsdp", "tp", "pp")
 SCHEDULES = ("gpipe", "1f1b", "interleaved")
 MAX_COUNT = 65_536
 """The largest degree or number of microbatches."""
 
 
+class _Values(NamedTuple):
+    """What a layout key accepts."""
+
+    parse: Callable[[str], Any]
+    accepts: Callable[[Any], bool]
+    wanted: str
+    is_degree: bool = False
+
+
+_COUNT = _Values(
+    parse=int,
+    accepts=lambda value: type(value) is int and 1 <= value <= MAX_COUNT,
+    wanted=f"a whole number from 1 to {MAX_COUNT}",
+)
+_DEGREE = _COUNT._replace(is_degree=True)
+_SWITCH = _Values(parse=int, accepts=lambda value: type(value) is int and value in (0, 1), wanted="0 or 1")
+_ZERO = _SWITCH._replace(wanted="0 or 1. To shard gradients and parameters too, use fsdp")
+_SCHEDULE = _Values(parse=str, accepts=SCHEDULES.__contains__, wanted=f"one of {', '.join(SCHEDULES)}")
+_SHARE = _Values(
+    parse=float,
+    accepts=lambda value: isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value <= 1,
+    wanted="a share from 0 to 1",
+)
+
+
 @dataclass(frozen=True)
 class Layout:
-    dp: int = 1
-    fsdp: int = 1
-    tp: int = 1
-    pp: int = 1
-    zero: int = 0
-    microbatches: int = 1
-    schedule: str = "1f1b"
-    recompute: float = 0.0
-    reshard: int = 1
+    """The degree of each kind of parallelism, and the settings that go with them.
+
+    The fields are the keys of a layout string and of a plan file. A new one goes last, and its default must
+    mean what was done before it existed: older plan files take that default.
+    """
+
+    dp: int = field(default=1, metadata={"values": _DEGREE})
+    fsdp: int = field(default=1, metadata={"values": _DEGREE})
+    tp: int = field(default=1, metadata={"values": _DEGREE})
+    pp: int = field(default=1, metadata={"values": _DEGREE})
+    zero: int = field(default=0, metadata={"values": _ZERO})
+    microbatches: int = field(default=1, metadata={"values": _COUNT})
+    schedule: str = field(default="1f1b", metadata={"values": _SCHEDULE})
+    recompute: float = field(default=0.0, metadata={"values": _SHARE})
+    reshard: int = field(default=1, metadata={"values": _SWITCH})
 
     def __post_init__(self) -> None:
         for key in KEYS:
@@ -30,11 +62,13 @@ class Layout:
 
     @property
     def devices(self) -> int:
-        return self.dp * self.fsdp * self.tp * self.pp
+        """How many ranks work. The job may have more, which are idle."""
+        return prod([getattr(self, key) for key in DEGREES])
 
     @property
     def replicas(self) -> int:
-        return self.dp * self.fsdp
+        """The data-parallel size: into how many parts a batch is split."""
+        return prod([getattr(self, key) for key in BATCH_AXES])
 
     def __str__(self) -> str:
         parts = ["single"] if self.devices == 1 else []
@@ -45,24 +79,29 @@ class Layout:
         return ",".join(parts)
 
 
-KEYS = tuple(key.name for key in fields(Layout))
+_VALUES: dict[str, _Values] = {key.name: key.metadata["values"] for key in fields(Layout)}
+KEYS = tuple(_VALUES)
+DEGREES = tuple(key for key in KEYS if _VALUES[key].is_degree)
+"""The keys that are the sizes of the mesh's axes."""
+BATCH_AXES = ("dp", "fsdp")
+"""The axes along which ranks get different rows of a batch, outermost first."""
 
 
 def recasts_weights(fsdp: int, pp: int) -> bool:
-    """Whether backward casts the weights to 16 bits again, because kept copies would undo their split."""
+    """Whether backward casts weights to 16 bits again. Keeping autocast's copies would undo the sharding."""
     return fsdp > 1 or pp > 1
 
 
 @dataclass(frozen=True)
 class LayoutRequest:
-    """What the user pinned. Every other key is the planner's to choose."""
+    """The keys that the user fixed. Every other key is the planner's to choose."""
 
     fixed: dict[str, Any] = field(default_factory=dict)
-    """Holds either all four degrees or, under "auto", none."""
+    """Has either all the degrees or, under "auto", none."""
 
     @property
     def is_auto(self) -> bool:
-        return "dp" not in self.fixed
+        return self.fixed.keys().isdisjoint(DEGREES)
 
 
 def parse_layout(text: str) -> LayoutRequest:
@@ -91,9 +130,8 @@ def _parse_pair(part: str, text: str) -> tuple[str, Any]:
             f"The layout {text!r} has {found}.{hint} Write 'auto', 'single', or pairs such as 'dp=2' or "
             f"'pp=2,microbatches=4'. The keys are {', '.join(KEYS)}."
         )
-    value: Any
     try:
-        value = written if key == "schedule" else float(written) if key == "recompute" else int(written)
+        value = _VALUES[key].parse(written)
     except ValueError:
         value = written
     _check_value(key, value)
@@ -101,17 +139,5 @@ def _parse_pair(part: str, text: str) -> tuple[str, Any]:
 
 
 def _check_value(key: str, value: object) -> None:
-    if key == "schedule":
-        valid, wanted = value in SCHEDULES, f"one of {', '.join(SCHEDULES)}"
-    elif key == "recompute":
-        valid, wanted = isinstance(value, int | float) and 0 <= value <= 1, "a share from 0 to 1"
-    elif key == "zero":
-        valid = type(value) is int and value in (0, 1)
-        wanted = "0 or 1. To shard gradients and weights too, use fsdp"
-    elif key == "reshard":
-        valid, wanted = type(value) is int and value in (0, 1), "0 or 1"
-    else:
-        valid = type(value) is int and 1 <= value <= MAX_COUNT
-        wanted = f"a whole number from 1 to {MAX_COUNT}"
-    if not valid or isinstance(value, bool):
-        raise LayoutError(f"{key}={value} cannot be part of a layout: {key} must be {wanted}.")
+    if not _VALUES[key].accepts(value):
+        raise LayoutError(f"{key}={value} cannot be part of a layout: {key} must be {_VALUES[key].wanted}.")

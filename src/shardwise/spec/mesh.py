@@ -1,52 +1,71 @@
-"""Where each rank sits along a layout's axes."""
+"""The device mesh: ranks arranged along named axes, one for each degree of a layout.
 
+To add an axis, give it a field in `MeshCoordinate` and a degree in `Layout`. Layout strings, plan files, rank
+groups and the count of NCCL communicators all follow from those two.
+"""
+
+from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from shardwise.spec.layout import Layout
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.spec.layout import BATCH_AXES, Layout
 
 
 class MeshCoordinate(NamedTuple):
-    pp: int
-    dp: int
-    fsdp: int
-    tp: int
+    """A rank's index along each axis, outermost first. Ranks that differ only in the last are neighbours."""
+
+    pp: int = 0
+    dp: int = 0
+    fsdp: int = 0
+    tp: int = 0
+
+
+AXES: tuple[str, ...] = MeshCoordinate._fields
+_FIXED_AXES = tuple(axis for axis in AXES if axis != "pp")
+AXIS_ORDERS = tuple((*_FIXED_AXES[:at], "pp", *_FIXED_AXES[at:]) for at in range(len(_FIXED_AXES)))
+"""The orders that a plan may use. Only `pp` moves, and never inside the last axis, which sends the most."""
+
+
+def is_axis_order(layout: Layout, axes: Sequence[str]) -> bool:
+    """Whether `axes` is one of `AXIS_ORDERS`. It may omit axes of degree 1, as older plans do."""
+    named = {*axes, *(axis for axis in AXES if getattr(layout, axis) > 1)}
+    return any(list(axes) == [axis for axis in order if axis in named] for order in AXIS_ORDERS)
 
 
 class Mesh:
-    """The first `layout.devices` ranks, arranged by `axes`, outermost first."""
+    """The first `layout.devices` ranks, arranged by `axes`, outermost first. Any further ranks are idle."""
 
     def __init__(self, layout: Layout, axes: tuple[str, ...]) -> None:
         self.layout = layout
-        self.axes = axes
-        self._sizes = {axis: getattr(layout, axis) for axis in MeshCoordinate._fields}
-        self._strides = {
-            axis: prod(self._sizes[inner] for inner in axes[axes.index(axis) + 1 :])
-            for axis in MeshCoordinate._fields
-        }
+        self.axes = (*(axis for axis in AXES if axis not in axes), *axes)
+        self._ranks = np.arange(layout.devices).reshape([getattr(layout, axis) for axis in self.axes])
 
     def coordinate(self, rank: int) -> MeshCoordinate | None:
-        """None for a rank that idles."""
-        if rank >= self.layout.devices:
+        """Where a rank is on the mesh. None for an idle rank."""
+        if rank >= self._ranks.size:
             return None
-        return MeshCoordinate(
-            *(rank // self._strides[axis] % self._sizes[axis] for axis in MeshCoordinate._fields)
-        )
+        indices = map(int, np.unravel_index(rank, self._ranks.shape))
+        return MeshCoordinate(**dict(zip(self.axes, indices, strict=True)))
 
-    def rank(self, place: MeshCoordinate) -> int:
-        return sum(
-            index * self._strides[axis] for axis, index in zip(MeshCoordinate._fields, place, strict=True)
-        )
+    def rank(self, coordinate: MeshCoordinate) -> int:
+        return int(self._ranks[tuple(getattr(coordinate, axis) for axis in self.axes)])
+
+    def replica(self, coordinate: MeshCoordinate) -> int:
+        """The data-parallel rank: which of the `layout.replicas` parts of a batch this coordinate gets."""
+        replica = 0
+        for axis in BATCH_AXES:
+            replica = replica * getattr(self.layout, axis) + getattr(coordinate, axis)
+        return replica
 
     def groups(self, *axes: str) -> list[tuple[int, ...]]:
-        """Every group of ranks that differ only along `axes`, in ascending order."""
-        members = self._offsets(set(axes))
-        firsts = self._offsets(set(self.axes) - set(axes))
-        return [tuple(first + member for member in members) for first in firsts]
+        """Every group of ranks that differ only along `axes`. Groups and their ranks are ascending."""
+        return [tuple(group) for group in self.group_array(*sorted(axes, key=self.axes.index)).tolist()]
 
-    def _offsets(self, axes: set[str]) -> list[int]:
-        offsets = [0]
-        for axis in axes:
-            steps = range(0, self._sizes[axis] * self._strides[axis], self._strides[axis])
-            offsets = [offset + step for offset in offsets for step in steps]
-        return sorted(offsets)
+    def group_array(self, *axes: str) -> NDArray[np.int_]:
+        """The same groups, one in each row. Along a row, the last of `axes` changes fastest."""
+        inner = [self.axes.index(axis) for axis in axes]
+        outer = [dim for dim in range(len(self.axes)) if dim not in inner]
+        return self._ranks.transpose(outer + inner).reshape(-1, prod(self._ranks.shape[dim] for dim in inner))

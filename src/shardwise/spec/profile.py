@@ -52,11 +52,11 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Collective:
     """One collective that `tp` adds to a segment, for each microbatch."""
 
-    collective: Literal["all_reduce", "all_gather"]
-    whole_bytes: ByRows
+    operation: Literal["all_reduce", "all_gather"]
+    full_bytes: ByRows
     backward: bool
 
 
@@ -68,7 +68,7 @@ class Segment:
     """What crosses the cut before this segment, forwards."""
     entry_gradient_bytes: ByRows
     """What comes back over that cut."""
-    exchanges: tuple[Exchange, ...] = ()
+    tp_collectives: tuple[Collective, ...] = ()
     entry_saved_bytes: ByRows = field(default_factory=ByRows)
     """The part of `entry_bytes` that an earlier segment saves for its own backward."""
 
@@ -77,7 +77,7 @@ class Segment:
 class TensorSplit:
     """What `tp` can do to the model."""
 
-    divided_weights: frozenset[str] = frozenset()
+    divided_parameters: frozenset[str] = frozenset()
     """Empty if nothing can be split."""
     must_divide: tuple[tuple[int, str], ...] = ()
     """Counts that the degree must divide, each with its name: `(2, "key/value heads of h.0.attn")`."""

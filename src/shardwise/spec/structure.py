@@ -18,7 +18,7 @@ class ParameterSpec:
 
     name: str
     shape: tuple[int, ...]
-    item_bytes: int
+    element_bytes: int
     """Of its master type, in which it is stored and updated, and its gradient is summed."""
     trainable: bool
     segments: tuple[int, ...]
@@ -26,26 +26,26 @@ class ParameterSpec:
     unit: str | None
     """The unit for each of whose calls, which are `segments`, `fsdp` gathers it. None if glue or several
     units touch it: `fsdp` then keeps it whole from a step's start to its end."""
-    compute_item_bytes: int = 0
+    compute_element_bytes: int = 0
     """Of the type that forward sees, if it is narrower than the master type."""
     autocast_only: bool = False
     """Forward uses only the 16-bit copy that autocast makes of it, so `fsdp` gathers that."""
 
     @property
-    def items(self) -> int:
+    def numel(self) -> int:
         return prod(self.shape)
 
     @property
     def bytes(self) -> int:
-        return self.items * self.item_bytes
+        return self.numel * self.element_bytes
 
     @property
     def compute_bytes(self) -> int:
-        return self.items * (self.compute_item_bytes or self.item_bytes)
+        return self.numel * (self.compute_element_bytes or self.element_bytes)
 
     @property
     def gathered_bytes(self) -> int:
-        return 2 * self.items if self.autocast_only else self.compute_bytes
+        return 2 * self.numel if self.autocast_only else self.compute_bytes
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from shardwise.analysis.tensor.experts import Stack
 from shardwise.analysis.tensor.layers import ATTENTION_DIMS, Layers, Linear, within
 from shardwise.analysis.trace import Node, Trace, Value
 from shardwise.model.tensor_parallel_plan import Division, Experts, Pair, TensorParallelPlan
-from shardwise.spec.profile import ByRows, Exchange, TensorSplit
+from shardwise.spec.profile import ByRows, Collective, TensorSplit
 
 _MOST_RANKS = 64
 
@@ -26,7 +26,7 @@ class PlanBuilder:
         self._must_divide: dict[int, str] = {}
         self._joined: set[int] = set()
         self._divided: set[Node] = set()
-        self._exchanges: dict[Node, list[Exchange]] = defaultdict(list)
+        self._exchanges: dict[Node, list[Collective]] = defaultdict(list)
         self.divisions: dict[str, tuple[int, Division]] = {}
         self._twins: dict[str, dict[str, None]] = defaultdict(dict)
         """For each traced unit, those that were not run because it stood in for them."""
@@ -160,10 +160,10 @@ class PlanBuilder:
         self, node: Node, collective: Literal["all_reduce", "all_gather"], items: int, *, backward: bool
     ) -> None:
         whole_bytes = ByRows(per_row=items * node.outputs[0].dtype.itemsize / self._trace.rows)
-        self._exchanges[node].append(Exchange(collective, whole_bytes, backward))
+        self._exchanges[node].append(Collective(collective, whole_bytes, backward))
 
-    def _segment_exchanges(self) -> dict[int, tuple[Exchange, ...]]:
-        by_segment: dict[int, tuple[Exchange, ...]] = {}
+    def _segment_exchanges(self) -> dict[int, tuple[Collective, ...]]:
+        by_segment: dict[int, tuple[Collective, ...]] = {}
         for node in sorted(self._exchanges, key=lambda node: node.index):
             by_segment[node.segment] = (*by_segment.get(node.segment, ()), *self._exchanges[node])
         for index, call in enumerate(self._trace.calls):

@@ -43,10 +43,10 @@ class Sizes:
         self._exchanges: dict[Operation, tuple[Array, Growth]] = {}
         for collective in ("all_reduce", "all_gather"):
             found = [
-                (2 * index + exchange.backward, exchange.whole_bytes)
+                (2 * index + exchange.backward, exchange.full_bytes)
                 for index, segment in enumerate(segments)
-                for exchange in segment.exchanges
-                if exchange.collective == collective
+                for exchange in segment.tp_collectives
+                if exchange.operation == collective
             ]
             self._exchanges[collective] = np.array([at for at, _ in found], int), Growth(b for _, b in found)
         self.exchange_counts = self._by_segment(1, lambda _, sizes: np.ones_like(sizes))

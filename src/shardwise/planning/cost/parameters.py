@@ -39,7 +39,7 @@ class ParameterTables:
     """Attributes that are arrays have a value for each segment."""
 
     def __init__(self, profile: Profile, tp: int) -> None:
-        count, divided = len(profile.segments), profile.tensor_split.divided_weights
+        count, divided = len(profile.segments), profile.tensor_split.divided_parameters
         shares = [(each, 1 / tp if each.name in divided else 1.0) for each in profile.structure.parameters]
         self._tabulate_ranges(shares, count)
         self._tabulate_calls(shares, count)
@@ -124,7 +124,7 @@ class ParameterTables:
             is_recast = parameter.trainable and len(parameter.shape) > 1
             kinds = np.array([is_recast, is_recast and not parameter.autocast_only, parameter.autocast_only])
             for segment in parameter.segments:
-                copies[:, segment] += kinds * (2 * parameter.items * share)
+                copies[:, segment] += kinds * (2 * parameter.numel * share)
         # A lookup table is never cast, and a frozen layer at the model's start saves nothing.
         copies *= np.array([each.unit.saved_bytes.fixed for each in profile.segments]) >= copies / 2
         self.copy_bytes: Array = copies[0]
@@ -139,7 +139,7 @@ def _sums(parameter: ParameterSpec, share: float) -> Array:
     """A weight's part in each field of `ParameterBytes` but the last."""
     size, gathered = parameter.bytes * share, parameter.gathered_bytes * share
     trainable, is_loose = size * parameter.trainable, parameter.unit is None
-    rounded = parameter.items * parameter.compute_item_bytes * share
+    rounded = parameter.numel * parameter.compute_element_bytes * share
     return np.array(
         [size, trainable, parameter.trainable, rounded, gathered, gathered * is_loose, trainable * is_loose]
     )
