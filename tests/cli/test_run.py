@@ -76,7 +76,7 @@ def test_two_jobs_at_once_each_start_ranks_alike_and_listen_on_loopback_only(tmp
             "listens": sorted({each.laddr.ip for each in connections if each.status == "LISTEN"}),
             "variables": [os.environ.get(name) for name in ("LOCAL_WORLD_SIZE", "SHARDWISE_LAYOUT")],
         }
-        print(json.dumps(world().exchange("seen", seen)))
+        print(json.dumps(world().all_gather_object("seen", seen)))
         """,
     )
     elsewhere = tmp_path / "elsewhere"

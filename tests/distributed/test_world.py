@@ -98,7 +98,7 @@ def test_a_wait_that_fails_names_the_missing_rank(ranks, absence, in_collective,
 
 
 def use_a_group_of_the_scripts_own(path):
-    rank, first = world().rank, world()
+    rank = world().rank
     process_state.trainers_built = 3
     dist.destroy_process_group()
     for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):

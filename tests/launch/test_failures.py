@@ -22,7 +22,7 @@ def test_each_kind_of_failure_stops_all_and_is_shown_once_before_a_restart(tmp_p
             os.kill(os.getpid(), signal.SIGKILL) if rank == 0 else torch.distributed.all_reduce(torch.ones(1))
         if attempt == 2 and rank == 0:
             child.kill()
-            world().exchange("save", None)
+            world().all_gather_object("save", None)
         if attempt == 3:
             raise shardwise.errors.LayoutError("No restart can mend this.")
         child.kill()

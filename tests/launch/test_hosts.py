@@ -19,7 +19,7 @@ def test_hosts_restart_together_and_one_that_vanishes_ends_the_job(tmp_path, cap
         """
         launcher = os.getppid()
         assert "shardwise" in psutil.Process(launcher).cmdline() or rank == 0
-        print(world().hosts, len(set(world().exchange("seeds", torch.initial_seed()))))
+        print(world().hosts, len(set(world().all_gather_object("seeds", torch.initial_seed()))))
         if attempt == 0 and rank == 1:
             raise KeyError("on the other host")
         shardwise.barrier()
