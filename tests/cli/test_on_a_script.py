@@ -40,7 +40,11 @@ def test_verify_passes_dropout_and_catches_a_planted_fault(shardwise_command, fa
     Path("job.py").write_text(SCRIPT.format(fault=fault))
     outcome = shardwise_command("verify --devices 2 --layout dp=2 job.py")
     assert outcome.status == status, outcome.err
-    assert "2.bias" in outcome.out if fault else "dp=2" in outcome.out
+    assert "dp=2 against one device" in outcome.out
+    errors = dict(re.findall(r"(\d\.(?:weight|bias)) +(\S+)", outcome.out))
+    assert len(errors) == 6
+    assert [name for name, error in errors.items() if float(error) > 1e-3] == (["2.bias"] if fault else [])
+    assert ("Mismatch: 1 of 6 gradients" if fault else "Same result: all 6 gradients") in outcome.out
 
 
 def test_compare_reports_a_candidate_that_fails_and_saves_the_fastest_of_the_rest(shardwise_command):
@@ -52,6 +56,13 @@ def test_compare_reports_a_candidate_that_fails_and_saves_the_fastest_of_the_res
     assert outcome.err.count("timing ") == 5  # The layout that failed gets no second turn.
     layout = json.loads(Path("best.json").read_text())["layout"]
     assert layout["dp"] * layout["fsdp"] * layout["tp"] * layout["pp"] == 2
+
+
+def test_compare_repeats_also_a_lone_candidate(shardwise_command):
+    Path("job.py").write_text(SCRIPT.format(fault=""))
+    outcome = shardwise_command("compare --devices 1 --top 1 --repeats 3 --steps 1 job.py")
+    assert outcome.status == 0, outcome.err
+    assert outcome.err.count("timing ") == 3
 
 
 def test_a_plan_made_on_a_probed_cluster_file_runs(shardwise_command):

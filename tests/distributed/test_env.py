@@ -22,7 +22,7 @@ SRUN = {
 )
 def test_slurm_tasks_meet_on_the_steps_first_host(hosts, first):
     env = read_rank_env(SRUN | {"SLURM_STEP_NODELIST": hosts})
-    assert (env.rank, env.size, env.local_rank, env.address) == (11, 16, 3, first)
+    assert (env.rank, env.world_size, env.local_rank, env.address) == (11, 16, 3, first)
 
 
 def test_a_slurm_steps_tasks_share_a_port_that_its_neighbours_do_not():
@@ -43,7 +43,7 @@ def test_a_step_of_one_task_is_one_process():
 
 def test_a_launcher_under_srun_overrides_slurm():
     env = read_rank_env(SRUN | {"RANK": "1", "WORLD_SIZE": "4"})
-    assert (env.rank, env.size) == (1, 4)
+    assert (env.rank, env.world_size) == (1, 4)
 
 
 @pytest.mark.parametrize(("rank", "message"), [("two", "RANK should be a whole number"), ("4", "not among")])

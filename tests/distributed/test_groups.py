@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from shardwise.distributed.gloo import PIECE_BYTES, PIECES_IN_FLIGHT
+from shardwise.distributed.gloo import SEGMENT_BYTES, SEGMENTS_IN_FLIGHT
 from shardwise.distributed.groups import Groups
 from shardwise.distributed.nccl import NcclCollectives
 from shardwise.distributed.world import world
 
 # Summed whole, in one piece, and in more pieces than are in flight, with a short last one.
-CHUNK_LENGTHS = [1, 100_000, (PIECES_IN_FLIGHT + 1) * PIECE_BYTES // 4 + 7]
+CHUNK_LENGTHS = [1, 100_000, (SEGMENTS_IN_FLIGHT + 1) * SEGMENT_BYTES // 4 + 7]
 
 
 def everyone(groups):

@@ -3,9 +3,9 @@ import pickle
 import pytest
 import torch
 
-from shardwise.distributed import errors
 from shardwise.distributed.env import RankEnv
-from shardwise.distributed.init import check_gpus, claim_device
+from shardwise.distributed.init import check_gpus, set_device
+from shardwise.distributed.pickling import unpickle
 from shardwise.errors import InputError
 
 
@@ -21,14 +21,14 @@ def pretend_gpus(monkeypatch, count):
 @pytest.mark.parametrize(("visible", "local_rank", "index"), [(4, 3, 3), (1, 3, 0), (4, None, 2)])
 def test_a_rank_selects_its_own_gpu_and_no_other(monkeypatch, visible, local_rank, index):
     selected = pretend_gpus(monkeypatch, visible)
-    assert claim_device(RankEnv(rank=6, size=8, local_rank=local_rank)) == torch.device("cuda", index)
+    assert set_device(RankEnv(rank=6, world_size=8, local_rank=local_rank)) == torch.device("cuda", index)
     assert selected == [index]
 
 
 def test_more_ranks_than_gpus_are_refused(monkeypatch):
     pretend_gpus(monkeypatch, 2)
     with pytest.raises(InputError, match="at least 3 ranks, but has 2 GPUs"):
-        claim_device(RankEnv(rank=2, size=4, local_rank=2))
+        set_device(RankEnv(rank=2, world_size=4, local_rank=2))
 
 
 @pytest.mark.parametrize(
@@ -48,4 +48,4 @@ def test_a_tensor_from_another_ranks_gpu_does_not_go_back_there(monkeypatch):
         pickled = pickle.dumps({"sent": torch.arange(3.0)})
     with pytest.raises(RuntimeError, match="CUDA"):
         pickle.loads(pickled)
-    assert errors.unpickle(pickled)["sent"].tolist() == [0, 1, 2]
+    assert unpickle(pickled)["sent"].tolist() == [0, 1, 2]

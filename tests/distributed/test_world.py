@@ -122,7 +122,7 @@ def test_an_existing_process_group_is_adopted_and_a_late_rank_is_named(ranks, tm
 
 
 def reduce_and_count_messages():
-    exchange, rank, sent = world()._exchange, world().rank, []
+    exchange, rank, sent = world()._collectives, world().rank, []
     send = exchange._send
     exchange._send = lambda payload, to: (sent.append(len(payload)), send(payload, to))
     try:

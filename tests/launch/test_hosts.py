@@ -7,7 +7,7 @@ import pytest
 
 from shardwise.errors import InputError
 from shardwise.launch import agent
-from shardwise.launch.rendezvous import Hosts
+from shardwise.launch.rendezvous import HostStates
 from shardwise.launch.rendezvous_config import RendezvousConfig
 from shardwise.launch.script import run_script
 from tests.launch.jobs import finish, free_port, launcher, processes_left, wait_until, write_script
@@ -44,12 +44,12 @@ def test_hosts_restart_together_and_one_that_vanishes_ends_the_job(tmp_path, cap
 
 def test_hosts_that_disagree_are_refused():
     port, never = free_port(), threading.Event().is_set
-    hosts = [Hosts.join(RendezvousConfig(2, rank, port=port), 0, never) for rank in range(2)]
+    hosts = [HostStates.join(RendezvousConfig(2, rank, port=port), 0, never) for rank in range(2)]
     with pytest.raises(InputError, match="has --host-rank 1 already"):
-        Hosts.join(RendezvousConfig(2, 1, port=port), 0, never)
+        HostStates.join(RendezvousConfig(2, 1, port=port), 0, never)
     with pytest.raises(InputError, match=r"This host has --hosts 3 .* but host 0 has --hosts 2"):
-        Hosts.join(RendezvousConfig(3, 2, port=port), 0, never)
+        HostStates.join(RendezvousConfig(3, 2, port=port), 0, never)
     with pytest.raises(InputError, match=r"Cannot listen on .* Choose a free port"):
-        Hosts.join(RendezvousConfig(2, 0, port=port), 0, never)
+        HostStates.join(RendezvousConfig(2, 0, port=port), 0, never)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(Hosts.leave, hosts))
+        list(pool.map(HostStates.leave, hosts))

@@ -1,5 +1,5 @@
-from shardwise.launch.output import Output
 from shardwise.launch.script import run_script
+from shardwise.launch.workers import RankOutput
 from tests.launch.jobs import write_script
 
 TALK = """
@@ -46,7 +46,7 @@ def test_nccl_debug_is_shown_for_every_rank_without_a_log(tmp_path, capfd, monke
 
 
 def test_a_log_that_cannot_be_written_is_given_up_with_one_note(tmp_path, capsys):
-    output = Output(0, tmp_path / "removed")
+    output = RankOutput(0, tmp_path / "removed")
     output.log(b"first")
     output.log(b"second")
     assert capsys.readouterr().err.count("rank0.log cannot be written") == 1

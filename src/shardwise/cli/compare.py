@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.options import Devices, Script, ScriptArgs
-from shardwise.cli.tasks import check_outputs
+from shardwise.cli.common import Devices, Script, ScriptArgs, check_outputs
 from shardwise.launch.failures import show_note
 
 

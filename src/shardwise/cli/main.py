@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from shardwise.errors import ShardwiseError
-from shardwise.launch.failures import show_error, status_of
+from shardwise.launch.failures import exit_status, show_error
 
 _SCRIPT_COMMANDS = ("run", "plan", "verify", "compare")
 _OTHER_COMMANDS = ("probe", "export")
@@ -49,4 +49,4 @@ def main() -> None:
         app(prog_name="shardwise")
     except ShardwiseError as error:
         show_error(str(error))
-        raise SystemExit(status_of(error)) from None
+        raise SystemExit(exit_status(error)) from None

@@ -10,8 +10,15 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.options import Devices, Layout, ScriptArgs
-from shardwise.cli.tasks import PrecisionOption, check_outputs, read_precision, result_of
+from shardwise.cli.common import (
+    Devices,
+    Layout,
+    PrecisionOption,
+    ScriptArgs,
+    check_outputs,
+    read_precision,
+    result_of,
+)
 from shardwise.errors import InputError
 from shardwise.launch.failures import show_note
 from shardwise.launch.script import check_script

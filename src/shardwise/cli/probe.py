@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.options import Devices, HostRank, Hosts, Rendezvous
-from shardwise.cli.tasks import check_outputs, result_of
+from shardwise.cli.common import Devices, HostRank, Hosts, Rendezvous, check_outputs, result_of
 from shardwise.launch.failures import show_note
 
 

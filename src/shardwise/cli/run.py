@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.options import Devices, HostRank, Hosts, Layout, Rendezvous, Script, ScriptArgs
+from shardwise.cli.common import Devices, HostRank, Hosts, Layout, Rendezvous, Script, ScriptArgs
 from shardwise.launch.script import run_script
 
 

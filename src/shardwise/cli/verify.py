@@ -5,8 +5,15 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.options import Devices, Layout, Script, ScriptArgs
-from shardwise.cli.tasks import PrecisionOption, read_precision, result_of
+from shardwise.cli.common import (
+    Devices,
+    Layout,
+    PrecisionOption,
+    Script,
+    ScriptArgs,
+    read_precision,
+    result_of,
+)
 
 
 def command(

@@ -12,12 +12,13 @@ from torch import Tensor
 from shardwise.data.tree import children, leaves, map_tensors, rebuild, tensors_in
 from shardwise.errors import InputError
 
-_FINGERPRINT_ITEMS = 1 << 14
+_FINGERPRINT_NUMEL = 1 << 14
 _PRIME = 2**31 - 1
 
 
 def count_rows(batch: Any) -> int:
-    fields = dict(_row_fields(batch, "batch"))
+    """The batch size: dimension 0 of its tensors. A tensor with one row is broadcast, and does not count."""
+    fields = dict(_row_counts(batch, "batch"))
     if not fields:
         raise InputError(
             f"The batch ({type(batch).__name__}) holds no tensor with rows. A batch is any nesting of "
@@ -35,6 +36,7 @@ def count_rows(batch: Any) -> int:
 
 
 def slice_rows(batch: Any, start: int, stop: int) -> Any:
+    """These rows of every field that has one entry a row. The other fields are kept whole."""
     return _select(batch, count_rows(batch), lambda field: field[start:stop], slice(start, stop))
 
 
@@ -61,7 +63,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def pinned(batch: Any) -> Any:
-    """With its host tensors in page-locked memory. A copy from any other may wait for the GPU."""
+    """The batch with its CPU tensors in pinned memory, from which a copy to the GPU does not block."""
 
     def pin(tensor: Tensor) -> Tensor:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
@@ -103,15 +105,15 @@ def device_fingerprint(batch: Any, device: torch.device) -> Tensor | None:
     if not tensors:
         return None
     sample = torch.cat([_sampled_bytes(each).to(device) for each in tensors])
-    places = torch.arange(1, len(sample) + 1, device=device)
-    # Weights that grew evenly with the place would miss many reorderings.
-    weights = (places * 48271 % _PRIME).square() % _PRIME * places % _PRIME
-    return (weights * sample % _PRIME).sum() % _PRIME
+    positions = torch.arange(1, len(sample) + 1, device=device)
+    # Factors that grew evenly with the position would miss many reorderings.
+    factors = (positions * 48271 % _PRIME).square() % _PRIME * positions % _PRIME
+    return (factors * sample % _PRIME).sum() % _PRIME
 
 
 def _sampled_bytes(tensor: Tensor) -> Tensor:
-    items = tensor.detach().reshape(-1)
-    sample = items[:: items.numel() // _FINGERPRINT_ITEMS | 1]
+    flat = tensor.detach().reshape(-1)
+    sample = flat[:: flat.numel() // _FINGERPRINT_NUMEL | 1]
     return sample.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
@@ -126,13 +128,13 @@ def _nodes(node: Any) -> Iterator[Any]:
         yield from _nodes(member)
 
 
-def _row_fields(node: Any, path: str) -> Iterator[tuple[str, int]]:
-    """Each field that tells the row count. Lists tell it only where no tensor does."""
+def _row_counts(node: Any, path: str) -> Iterator[tuple[str, int]]:
+    """The path and row count of each field. A list with one entry a row is not looked into."""
     members = children(node)
     if _slices_itself(node) or (isinstance(node, Tensor | np.ndarray) and node.ndim > 0):
         yield path, len(node)
     elif members is not None:
-        found = {key: dict(_row_fields(member, f"{path}[{key!r}]")) for key, member in members.items()}
+        found = {key: dict(_row_counts(member, f"{path}[{key!r}]")) for key, member in members.items()}
         plain = {rows for key in members if not _is_list(members[key]) for rows in found[key].values()}
         if not plain:
             _check_lists(members, path)
@@ -143,7 +145,7 @@ def _row_fields(node: Any, path: str) -> Iterator[tuple[str, int]]:
 
 
 def _check_lists(members: dict[Any, Any], path: str) -> None:
-    """A list of tensors beside an equally long list of labels is per row, but its slices could not say so."""
+    """Refuses a list of tensors beside an equally long list of labels: a slice of them is ambiguous."""
     lists = [member for member in members.values() if _is_list(member) and member]
     if {len(each) for each in lists if tensors_in(each)} & {
         len(each) for each in lists if not tensors_in(each)
@@ -173,7 +175,7 @@ def _select(node: Any, rows: int, pick: Callable[[Any], Any], span: slice, *, ne
 
 
 def _is_per_row(node: Any, rows: int) -> bool:
-    """A list with one entry a row. One whose tensors all have `rows` rows is a list of fields instead."""
+    """Whether a list has one entry a row. If its tensors all have `rows` rows, it is a list of fields."""
     if not _is_list(node) or len(node) != rows:
         return False
     tensors = tensors_in(node)

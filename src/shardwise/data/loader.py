@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DistributedSampler, IterableDataset, default_collate
 
 from shardwise.data.loader_position import LoaderPosition
-from shardwise.data.loader_rows import IndexedRows, Read, Recipe, StreamedRows
+from shardwise.data.loader_readers import IterableReader, LoaderConfig, MapStyleReader, ReadResult
 from shardwise.distributed.world import process_state
 from shardwise.errors import InputError
 
@@ -39,19 +39,25 @@ class Loader:
         collate = options.pop("collate_fn", None) or default_collate
         self._sampler = options.pop("sampler", None)
         self._shuffle = shuffle
-        self._recipe = Recipe(dataset, batch_size, seed, options.pop("drop_last", False), collate)
+        self._config = LoaderConfig(
+            dataset=dataset,
+            batch_size=batch_size,
+            seed=seed,
+            drop_last=options.pop("drop_last", False),
+            collate=collate,
+        )
         self._check(options)
-        self._rows = self._reader(options)
-        self._local_rows = self._reader({})
+        self._reader = self._make_reader(options)
+        self._in_process_reader = self._make_reader({})
         self.position = LoaderPosition(self.identity)
 
     @property
     def dataset(self) -> Any:
-        return self._recipe.dataset
+        return self._config.dataset
 
     @property
     def batch_size(self) -> int:
-        return self._recipe.batch_size
+        return self._config.batch_size
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -60,7 +66,7 @@ class Loader:
             "rows": self._length(),
             "batch_size": self.batch_size,
             "order": "sampled" if self._sampler is not None else "shuffled" if self._shuffle else "given",
-            "seed": self._recipe.seed,
+            "seed": self._config.seed,
         }
 
     def __len__(self) -> int:
@@ -68,33 +74,41 @@ class Loader:
         rows = self._length()
         if rows is None:
             raise TypeError(f"This Loader has no length, because {type(self.dataset).__name__} has none.")
-        return rows // self.batch_size if self._recipe.drop_last else -(-rows // self.batch_size)
+        return rows // self.batch_size if self._config.drop_last else -(-rows // self.batch_size)
 
     def __iter__(self) -> Iterator[Any]:
         for observer in process_state.loader_observers:
             observer.on_direct_iteration(self.position)
-        for epoch, number, read in self.position.walk(partial(self._rows.read, span=_all_rows)):
-            self.position.hand_out(epoch, number)
+        for epoch, number, read in self.position.iterate(partial(self._reader.read, select=_all_rows)):
+            self.position.record_direct_yield(epoch, number)
             yield read.batch
 
     def shares(self, replica: int, split: Callable[[int], list[int]]) -> Iterator[Share]:
-        """The rest of the epoch. `split(rows)` gives each replica's rows; any other `replica` reads none."""
+        """One replica's share of each batch that is left in the epoch.
 
-        def span(rows: int) -> slice:
+        `split(rows)` gives each replica's row count. A `replica` outside that list reads no rows.
+        """
+
+        def select(rows: int) -> slice:
             counts = split(rows)
             start = sum(counts[:replica])
             return slice(start, start + counts[replica]) if 0 <= replica < len(counts) else slice(0, 0)
 
-        for epoch, number, read in self.position.walk(partial(self._rows.read, span=span)):
-            token = hash((self._recipe.seed, epoch, number, read.checksum))
+        for epoch, number, read in self.position.iterate(partial(self._reader.read, select=select)):
+            token = hash((self._config.seed, epoch, number, read.checksum))
             mark_trained = partial(self.position.move_past, epoch, number)
-            yield Share(read.batch, tuple(split(read.rows)), token, mark_trained)
+            yield Share(
+                batch=read.batch,
+                rows_by_replica=tuple(split(read.rows)),
+                token=token,
+                mark_trained=mark_trained,
+            )
 
     def example(self) -> Any:
         """The first whole batch. Starts no worker and moves no position."""
-        first: Read | None = next(self._local_rows.read(0, 0, _all_rows), None)
+        first: ReadResult | None = next(self._in_process_reader.read(0, 0, _all_rows), None)
         if first is None:
-            cause = f"has fewer than {self.batch_size} rows" if self._recipe.drop_last else "is empty"
+            cause = f"has fewer than {self.batch_size} rows" if self._config.drop_last else "is empty"
             raise InputError(f"The Loader gives no batch, because its data set {cause}.")
         return first.batch
 
@@ -114,10 +128,10 @@ class Loader:
     def _is_stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset) or not hasattr(self.dataset, "__getitem__")
 
-    def _reader(self, options: dict[str, Any]) -> IndexedRows | StreamedRows:
+    def _make_reader(self, options: dict[str, Any]) -> MapStyleReader | IterableReader:
         if self._is_stream():
-            return StreamedRows(self._recipe, options)
-        return IndexedRows(self._recipe, self._shuffle, self._sampler, options)
+            return IterableReader(self._config, options)
+        return MapStyleReader(self._config, self._shuffle, self._sampler, options)
 
     def _check(self, options: dict[str, Any]) -> None:
         if not isinstance(self.batch_size, int) or self.batch_size < 1:
@@ -155,7 +169,7 @@ def _check_sampler(sampler: Any, shuffle: bool) -> None:
     if getattr(sampler, "generator", None) is not None:
         raise InputError(
             "The sampler has a generator of its own, which a checkpoint cannot restore. "
-            "Leave it out: the Loader's seed then decides the sampler's draws."
+            "Leave it out: the Loader's seed then decides the sampler's order."
         )
 
 

@@ -13,7 +13,7 @@ _HOST = torch.device("cpu")
 
 
 class RNGState:
-    """Where every generator stands now, on the host and on `device`."""
+    """A snapshot of the RNG state of Python, numpy, and torch on the CPU and on `device`."""
 
     def __init__(self, device: torch.device = _HOST) -> None:
         self._device = device
@@ -30,6 +30,7 @@ class RNGState:
 
 @contextmanager
 def rng_state_kept(device: torch.device = _HOST) -> Iterator[None]:
+    """Restores the RNG state after the block, like `torch.random.fork_rng` for all three libraries."""
     state = RNGState(device)
     try:
         yield
@@ -42,11 +43,11 @@ def seed_host(*key: int | str) -> None:
     seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest())
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
-    np.random.seed(seed >> 32)  # torch uses the low half; the same half would give the same draws.
+    np.random.seed(seed >> 32)  # torch uses the low half; the same half would give the same numbers.
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator]:
-    """The host's, then the device's own if it has one."""
+    """torch's default CPU generator, then the device's own if it has one."""
     if device.type != "cuda":
         return [torch.default_generator]
     index = torch.cuda.current_device() if device.index is None else device.index

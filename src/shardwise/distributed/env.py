@@ -7,22 +7,25 @@ from dataclasses import dataclass
 
 from shardwise.errors import InputError
 
-# Below Linux's range of short-lived ports, so that no outgoing connection holds one by chance.
+# Below Linux's ephemeral port range, so that no outgoing connection holds one by chance.
 _SLURM_PORTS = range(20000, 32000)
 _SLURM_PORTS_PER_JOB = 16
 
 
 @dataclass(frozen=True)
 class RankEnv:
+    """What the launcher told this process. The defaults describe a process that no launcher started."""
+
     rank: int = 0
-    size: int = 1
+    world_size: int = 1
     local_rank: int | None = None
     """The rank among those of this host, where a launcher has said."""
-    host: str = ""
-    """Tells apart hosts that share a name."""
+    host_id: str = ""
+    """The launcher's number for this host, which tells apart hosts that share a name."""
     hosts: int | None = None
     """How many hosts the job has, where a launcher has said."""
     address: str | None = None
+    """Of the rendezvous store: MASTER_ADDR."""
     port: int | None = None
 
     @property
@@ -47,9 +50,9 @@ def _torchrun_env(variables: Mapping[str, str]) -> RankEnv:
         raise InputError(f"RANK={rank} is not among WORLD_SIZE={size} ranks. Correct or unset both.")
     return RankEnv(
         rank=rank,
-        size=size,
+        world_size=size,
         local_rank=_number(variables, "LOCAL_RANK") if "LOCAL_RANK" in variables else None,
-        host=variables.get("GROUP_RANK", ""),
+        host_id=variables.get("GROUP_RANK", ""),
         hosts=1 if variables.get("LOCAL_WORLD_SIZE") == str(size) else None,
         address=variables.get("MASTER_ADDR"),
         port=_number(variables, "MASTER_PORT") if "MASTER_PORT" in variables else None,
@@ -61,9 +64,9 @@ def _slurm_env(variables: Mapping[str, str]) -> RankEnv:
     first = variables.get("MASTER_ADDR") or first_host(variables.get("SLURM_STEP_NODELIST", ""))
     return RankEnv(
         rank=_number(variables, "SLURM_PROCID"),
-        size=_number(variables, "SLURM_STEP_NUM_TASKS"),
+        world_size=_number(variables, "SLURM_STEP_NUM_TASKS"),
         local_rank=_number(variables, "SLURM_LOCALID"),
-        host=variables.get("SLURM_NODEID", ""),
+        host_id=variables.get("SLURM_NODEID", ""),
         hosts=hosts,
         address="127.0.0.1" if hosts == 1 else first or None,
         port=_number(variables, "MASTER_PORT") if "MASTER_PORT" in variables else _slurm_port(variables),
@@ -71,7 +74,7 @@ def _slurm_env(variables: Mapping[str, str]) -> RankEnv:
 
 
 def _slurm_port(variables: Mapping[str, str]) -> int:
-    """A port that every task works out alike, and that differs between nearby jobs and steps."""
+    """A port that every task computes alike, and that differs between nearby jobs and steps."""
     job, step = _number(variables, "SLURM_JOB_ID"), _number(variables, "SLURM_STEP_ID")
     return _SLURM_PORTS[(job * _SLURM_PORTS_PER_JOB + step) % len(_SLURM_PORTS)]
 

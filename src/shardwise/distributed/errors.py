@@ -1,18 +1,15 @@
-"""Errors that involve other ranks: losing one, and carrying an exception or a pickle between them."""
+"""Errors that involve other ranks: losing contact with one, and raising one rank's exception on another."""
 
-import io
-import pickle
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import cloudpickle
-import torch
 import torch.distributed as dist
 
-from shardwise._torch_compat import PICKLED_STORAGE
-from shardwise.distributed.nccl import is_nccl_error, is_nccls_own_fault
+from shardwise.distributed.nccl import is_local_nccl_error, is_nccl_error
+from shardwise.distributed.pickling import unpickle
 from shardwise.errors import RankError
 
 SAME_CALLS = "Every rank must make the same calls in the same order, so keep them out of `if is_main():`."
@@ -23,6 +20,7 @@ _GLOO_FAILURES = ("gloo/transport", "Application timeout caused pair closure")
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
+    """For a message: "rank 1", or "ranks 1, 2 and 5"."""
     if len(ranks) == 1:
         return f"rank {ranks[0]}"
     if len(ranks) > NAMED_RANKS:
@@ -30,32 +28,14 @@ def name_ranks(ranks: Sequence[int]) -> str:
     return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"
 
 
-class OwnDeviceUnpickler(pickle.Unpickler):
-    """Puts CUDA tensors on this process's GPU. torch would start a context on the sender's."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        return _load_storage if (module, name) == PICKLED_STORAGE else super().find_class(module, name)
-
-
-def unpickle(data: bytes | bytearray) -> Any:
-    return OwnDeviceUnpickler(io.BytesIO(data)).load()
-
-
-def _load_storage(data: bytes) -> Any:
-    return torch.load(io.BytesIO(data), map_location=_place, weights_only=False)  # type: ignore[arg-type]
-
-
-def _place(storage: torch.UntypedStorage, location: str) -> Any:
-    return storage.cuda() if location.startswith("cuda") and torch.cuda.is_available() else storage
-
-
 class LostContactError(RankError):
     """A wait for another rank failed."""
 
 
 def is_lost_contact(error: BaseException) -> bool:
+    """Whether the error only says that another rank is gone or late, so that its cause lies elsewhere."""
     if is_nccl_error(error):
-        return not is_nccls_own_fault(error)
+        return not is_local_nccl_error(error)
     if isinstance(error, LostContactError | dist.DistError):
         return True
     return isinstance(error, RuntimeError) and any(mark in str(error) for mark in _GLOO_FAILURES)
@@ -74,7 +54,7 @@ class RemoteTraceback(Exception):
 
 @dataclass(frozen=True)
 class PackedError:
-    """An exception, with the rank and the traceback that it first had."""
+    """An exception in a form that can be sent, with the rank that first raised it and its traceback there."""
 
     rank: int
     summary: str
@@ -90,7 +70,7 @@ class PackedError:
             pickled = cloudpickle.dumps(error)
         except Exception:
             pickled = None
-        return cls(rank, f"{type(error).__name__}: {error}", text, pickled)
+        return cls(rank=rank, summary=f"{type(error).__name__}: {error}", traceback=text, pickled=pickled)
 
     def unpack(self) -> BaseException:
         """The same class and message, or a RankError that quotes them where pickling cannot rebuild them."""

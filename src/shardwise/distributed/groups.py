@@ -1,4 +1,4 @@
-"""Sets of ranks, and the collectives among them."""
+"""Process groups for tensors, with one interface over gloo and NCCL."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -18,53 +18,55 @@ __all__ = ["Group", "Groups", "Work"]
 
 
 class Group:
-    """Every call starts at once, goes on in the background, and works in place on a contiguous tensor.
+    """A process group whose collectives are asynchronous, and work in place on a contiguous tensor.
 
-    All members make the same collective calls in the same order, from one thread. Messages between two
-    members arrive in the order sent. With one member, collectives do nothing.
+    `ranks` are the members' global ranks. `rank`, `src` and `peer` count within the group. All members call
+    the same collectives in the same order, from one thread. Messages between two members arrive in the
+    order sent. With one member, collectives do nothing.
     """
 
     def __init__(
         self,
         ranks: Sequence[int],
-        index: int,
+        rank: int,
         process_group: dist.ProcessGroup | None = None,
+        *,
         on_gpu: bool = False,
     ) -> None:
         self.ranks = tuple(ranks)
         self.size = len(self.ranks)
-        self.rank = index
+        self.rank = rank
         self.process_group = process_group
         self._backend: GlooCollectives | NcclCollectives | None = None
         if process_group is not None:
             self._backend = (NcclCollectives if on_gpu else GlooCollectives)(process_group)
 
     def all_reduce(self, tensor: Tensor) -> Work:
-        """Sums. Every member gets the same bits."""
+        """Sums the tensor over the group. Every member gets the same bits."""
         backend = self._backend_for(tensor)
         return backend.all_reduce(tensor) if backend else Work()
 
     def reduce_scatter(self, flat: Tensor) -> Work:
-        """The sum of every member's chunk `index` lands in that chunk. The others are then undefined."""
+        """Sums chunk `rank` of `flat` over the group. The other chunks are then undefined."""
         backend = self._backend_for(flat, chunked=True)
         return backend.reduce_scatter(flat) if backend else Work()
 
     def all_gather(self, flat: Tensor) -> Work:
-        """Fills the other members' chunks, and gives them chunk `index`."""
+        """Sends chunk `rank` of `flat` to every member, and fills the other chunks with theirs."""
         backend = self._backend_for(flat, chunked=True)
         return backend.all_gather(flat) if backend else Work()
 
-    def broadcast(self, tensor: Tensor, source_index: int) -> Work:
+    def broadcast(self, tensor: Tensor, src: int) -> Work:
         backend = self._backend_for(tensor)
-        return backend.broadcast(tensor, source_index) if backend else Work()
+        return backend.broadcast(tensor, src) if backend else Work()
 
-    def send(self, tensor: Tensor, index: int) -> Work:
+    def send(self, tensor: Tensor, peer: int) -> Work:
         backend = self._backend_for(tensor)
-        return backend.send(tensor, index) if backend else Work()
+        return backend.send(tensor, peer) if backend else Work()
 
-    def recv(self, tensor: Tensor, index: int) -> Work:
+    def recv(self, tensor: Tensor, peer: int) -> Work:
         backend = self._backend_for(tensor)
-        return backend.recv(tensor, index) if backend else Work()
+        return backend.recv(tensor, peer) if backend else Work()
 
     def close(self, *, failed: bool) -> None:
         if self._backend is not None:
@@ -74,7 +76,7 @@ class Group:
     def _backend_for(
         self, tensor: Tensor, *, chunked: bool = False
     ) -> GlooCollectives | NcclCollectives | None:
-        """None where there is nothing to do."""
+        """The backend, after checking the tensor. None where there is nothing to send."""
         if self.size == 1 or tensor.numel() == 0:
             return None
         if self._backend is None:
@@ -87,40 +89,41 @@ class Group:
 
 
 class Groups:
-    """Makes groups, and frees them together."""
+    """Creates process groups with one timeout, and destroys them together."""
 
     def __init__(self, world: World, timeout_seconds: float) -> None:
         self._world = world
         self._timeout_seconds = min(timeout_seconds, FOREVER_SECONDS)
-        self._made: list[Group] = []
+        self._created: list[Group] = []
 
     def new_group(self, partition: Sequence[Sequence[int]], *, control: bool = False) -> Group:
-        """This rank's group among disjoint, ascending sets of ranks. Every rank of the world calls it alike.
+        """Creates a group for each of these disjoint, ascending sets of ranks, and returns this rank's.
 
-        A rank that is in no set gets a group of its own. `control` groups carry CPU tensors.
+        Every rank of the world makes the same call. One that is in no set gets a group of its own.
+        A `control` group uses gloo and carries CPU tensors, also in a job on GPUs.
         """
         rank = self._world.rank
         on_gpu = self._world.device.type == "cuda" and not control
         if on_gpu:
             torch.cuda.empty_cache()  # NCCL cannot take memory from torch's cache.
-        mine = Group((rank,), 0)
+        own = Group((rank,), 0)
         for ranks in partition:
             if list(ranks) != sorted(set(ranks)):
                 raise ValueError(f"The ranks of a group must ascend, but are {ranks}.")
             if len(ranks) > 1:
                 seconds = self._timeout_seconds + (NCCL_MARGIN_SECONDS if on_gpu else 0)
-                made = new_process_group(ranks, "nccl" if on_gpu else "gloo", seconds)
+                process_group = new_process_group(ranks, "nccl" if on_gpu else "gloo", seconds)
                 if rank in ranks:
-                    mine = Group(ranks, ranks.index(rank), made, on_gpu)
-        self._made.append(mine)
+                    own = Group(ranks, ranks.index(rank), process_group, on_gpu=on_gpu)
+        self._created.append(own)
         if on_gpu:
-            _warm(mine, self._world.device)
-        return mine
+            _connect(own, self._world.device)
+        return own
 
     def close(self, *, failed: bool = False) -> None:
-        """After a failure this waits for nothing, since the other ranks may never finish their part."""
-        while self._made:
-            self._made.pop().close(failed=failed)
+        """Destroys every group. After a failure it does not wait, as the other ranks may never finish."""
+        while self._created:
+            self._created.pop().close(failed=failed)
 
     def __enter__(self) -> Self:
         return self
@@ -129,8 +132,8 @@ class Groups:
         self.close(failed=kind is not None)
 
 
-def _warm(group: Group, device: torch.device) -> None:
-    """NCCL connects on first use and blocks until every member does, which could deadlock a schedule."""
+def _connect(group: Group, device: torch.device) -> None:
+    """Connects the group now. NCCL would on first use, which blocks and could deadlock a schedule."""
     token = torch.zeros(1, device=device)
     group.all_reduce(token).wait()
     torch.cuda.synchronize(device)

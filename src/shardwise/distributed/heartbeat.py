@@ -17,18 +17,22 @@ FINISHED = "reached the end of its script"
 
 @dataclass(frozen=True)
 class Beat:
+    """What a rank last said of itself."""
+
     count: int = 0
+    """Rises with each beat, so one that stands still shows a dead rank."""
     waiting: bool = False
-    """For other ranks, or for its GPU."""
-    place: str = ""
-    ending: str | None = None
+    """Whether it waits for other ranks, or for its GPU."""
+    location: str = ""
+    """The file and line of the user's code that it is in."""
+    outcome: str | None = None
     """How the rank's script ended, as the end of a sentence that begins with the rank."""
-    verdict: str | None = None
-    """Whom the rank blamed when it stopped waiting. It is then not the cause itself."""
+    diagnosis: str | None = None
+    """The cause that the rank found when its own wait failed. The other ranks repeat it."""
 
 
 class Heartbeat:
-    """Beats from a thread of its own, with its own connection to the store."""
+    """Writes this rank's `Beat` to the store from a thread, over a connection of its own."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, observe: Callable[[], Beat]) -> None:
         self._shared_store = store  # Where this process serves it, it must outlive the process group.
@@ -36,7 +40,8 @@ class Heartbeat:
         self._rank, self._size, self._observe = rank, size, observe
         self._stopped = threading.Event()
         self._store_closes = False
-        self._last_seen: list[Beat] | None = None
+        self._final_beats: list[Beat] | None = None
+        """Read just before the store closed."""
         self._write(Beat())
         self._thread = threading.Thread(target=self._run, name="shardwise-heartbeat", daemon=True)
         self._thread.start()
@@ -44,7 +49,7 @@ class Heartbeat:
     def read(self) -> list[Beat] | None:
         """Every rank's latest beat, or None if the store is out of reach."""
         if not self._thread.is_alive():
-            return self._last_seen
+            return self._final_beats
         answer: Future[list[Beat] | None] = Future()
         # A store whose host has vanished blocks its callers, so the asking is left to a thread.
         threading.Thread(target=lambda: answer.set_result(self._read()), daemon=True).start()
@@ -54,7 +59,7 @@ class Heartbeat:
             return None
 
     def stop(self, *, store_closes: bool) -> None:
-        """Beats a last time. If the store ends with this process, tells the others to let go of it."""
+        """Beats a last time. If the store ends with this process, tells the others to disconnect from it."""
         self._store_closes = store_closes
         self._stopped.set()
         self._thread.join(timeout=4 * BEAT_SECONDS)
@@ -72,7 +77,7 @@ class Heartbeat:
             while not stopping:
                 stopping = self._stopped.wait(BEAT_SECONDS)
                 if self._store.check([_CLOSING]):
-                    self._last_seen = self._read()
+                    self._final_beats = self._read()
                     return
                 count += 1
                 self._write(replace(self._observe(), count=count))
@@ -86,34 +91,37 @@ class Heartbeat:
 
 
 def is_decisive(before: Sequence[Beat], after: Sequence[Beat]) -> bool:
-    """Whether a later reading could say no more."""
-    if any(beat.verdict or beat.ending for beat in after):
+    """Whether two readings are enough for `diagnose`, so that there is no need to wait for a third."""
+    if any(beat.diagnosis or beat.outcome for beat in after):
         return True
     return all(new.count > old.count for old, new in zip(before, after, strict=True))
 
 
-def blame(before: Sequence[Beat], after: Sequence[Beat], me: int, label: str, seconds: float) -> str:
-    others = {rank: beat for rank, beat in enumerate(after) if rank != me}
-    if verdict := next((beat.verdict for beat in others.values() if beat.verdict), None):
-        return verdict
-    waiter = f"Rank {me} waited in {label} for"
-    if raised := [rank for rank, beat in others.items() if beat.ending not in (None, FINISHED)]:
-        return f"{waiter} rank {raised[0]}, which {others[raised[0]].ending}"
-    if finished := [rank for rank, beat in others.items() if beat.ending]:
+def diagnose(before: Sequence[Beat], after: Sequence[Beat], own_rank: int, label: str, seconds: float) -> str:
+    """The message for a failed wait in the call `label`, from two readings of every rank's beat."""
+    others = {rank: beat for rank, beat in enumerate(after) if rank != own_rank}
+    if diagnosis := next((beat.diagnosis for beat in others.values() if beat.diagnosis), None):
+        return diagnosis
+    waiter = f"Rank {own_rank} waited in {label} for"
+    if raised := [rank for rank, beat in others.items() if beat.outcome not in (None, FINISHED)]:
+        return f"{waiter} rank {raised[0]}, which {others[raised[0]].outcome}"
+    if finished := [rank for rank, beat in others.items() if beat.outcome]:
         return f"{waiter} {name_ranks(finished)}, which {FINISHED} without that call. {SAME_CALLS}"
     if silent := [rank for rank, beat in others.items() if beat.count == before[rank].count]:
-        place = others[silent[0]].place
+        location = others[silent[0]].location
         return (
             f"{waiter} {name_ranks(silent)}, which gave no sign of life: killed, frozen, or on a host that "
-            f"has vanished.{f' Rank {silent[0]} was last at {place}.' if place else ''}"
+            f"has vanished.{f' Rank {silent[0]} was last at {location}.' if location else ''}"
         )
     if busy := [rank for rank, beat in others.items() if not beat.waiting]:
         return (
             f"{waiter} {name_ranks(busy)}, which did not arrive within the timeout of {seconds:g} s. "
-            f"Rank {busy[0]} is at {others[busy[0]].place}. If it is only slow, raise Trainer's timeout."
+            f"Rank {busy[0]} is at {others[busy[0]].location}. If it is only slow, raise Trainer's timeout."
         )
-    places = "; ".join(f"rank {rank} at {beat.place}" for rank, beat in list(others.items())[:NAMED_RANKS])
+    locations = "; ".join(
+        f"rank {rank} at {beat.location}" for rank, beat in list(others.items())[:NAMED_RANKS]
+    )
     return (
-        f"{waiter} the other ranks, which are all waiting too: {places}. Either the network is too slow for "
-        f"the timeout of {seconds:g} s, or the ranks wait for different things. {SAME_CALLS}"
+        f"{waiter} the other ranks, which are all waiting too: {locations}. Either the network is too slow "
+        f"for the timeout of {seconds:g} s, or the ranks wait for different things. {SAME_CALLS}"
     )

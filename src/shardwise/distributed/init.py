@@ -1,4 +1,4 @@
-"""Choosing this process's device, and making torch's default process group where there is none."""
+"""Choosing this rank's device, and initialising torch's default process group if the script has not."""
 
 import os
 import time
@@ -17,7 +17,7 @@ from shardwise.errors import InputError
 _OUTSIDE_KEY = "shardwise/address of another host"
 
 
-def claim_device(env: RankEnv) -> torch.device:
+def set_device(env: RankEnv) -> torch.device:
     """Makes this rank's GPU the current one, so that nothing lands on another rank's by default."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
@@ -32,7 +32,7 @@ def _gpu_index(env: RankEnv, visible: int) -> int:
     if visible == 1:  # Slurm's --gpus-per-task shows each rank only its own.
         return 0
     if env.local_rank is None:
-        chosen_by_script = torch.cuda.is_initialized() or (env.size == 1 and not dist.is_initialized())
+        chosen_by_script = torch.cuda.is_initialized() or (env.world_size == 1 and not dist.is_initialized())
         if chosen_by_script:
             return torch.cuda.current_device()
         return (dist.get_rank() if dist.is_initialized() else env.rank) % visible
@@ -45,7 +45,7 @@ def _gpu_index(env: RankEnv, visible: int) -> int:
 
 
 def gpu_identity(device: torch.device) -> str | None:
-    """The same for all ranks that use this GPU, whatever number each knows it by."""
+    """A name for the physical GPU, which does not depend on CUDA_VISIBLE_DEVICES. None for the CPU."""
     if device.type != "cuda":
         return None
     properties = torch.cuda.get_device_properties(device)
@@ -53,22 +53,22 @@ def gpu_identity(device: torch.device) -> str | None:
 
 
 def check_gpus(identities: Sequence[str | None]) -> None:
-    """NCCL would wait for ever for a rank that has no GPU, and refuses two ranks on one."""
+    """Refuses a rank without a GPU, for which NCCL would wait for ever, and two ranks on one GPU."""
     if any(identities) and (without := [rank for rank, each in enumerate(identities) if each is None]):
         raise InputError(
             f"No GPU is visible to {name_ranks(without)}, but the other ranks have one. Check the driver "
             "and CUDA_VISIBLE_DEVICES there, or hide the GPUs everywhere to train on the CPU."
         )
-    first_user: dict[str, int] = {}
+    first_rank: dict[str, int] = {}
     for rank, identity in enumerate(identities):
-        if identity is not None and first_user.setdefault(identity, rank) != rank:
+        if identity is not None and first_rank.setdefault(identity, rank) != rank:
             raise InputError(
-                f"Ranks {first_user[identity]} and {rank} would share one GPU. Start one rank a GPU, "
+                f"Ranks {first_rank[identity]} and {rank} would share one GPU. Start one rank a GPU, "
                 "or hide the GPUs with CUDA_VISIBLE_DEVICES= to train on the CPU."
             )
 
 
-def choose_interfaces(env: RankEnv) -> None:
+def set_socket_interfaces(env: RankEnv) -> None:
     """Points gloo at an interface that the other ranks reach, unless the user has.
 
     gloo's own choice is the address of the host's name: open to the network for a job on one
@@ -82,19 +82,20 @@ def choose_interfaces(env: RankEnv) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
-def make_default_group(env: RankEnv, device: torch.device, seconds: float) -> None:
+def init_default_group(env: RankEnv, device: torch.device, seconds: float) -> None:
+    """`init_process_group`, after waiting up to `seconds` for every rank to reach the store."""
     # NCCL connects on first use, so its half costs nothing unless the script itself calls it.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     try:
         store = _open_store(env, timedelta(seconds=seconds))
         if not env.one_host and env.address and (source := address_towards(env.address)):
             store.set(_OUTSIDE_KEY, source)
-        await_ranks(store, env.rank, env.size, seconds)
+        wait_for_ranks(store, env.rank, env.world_size, seconds)
         # On rank 0's host its own name may stand for loopback, and so shows no way out. Another host's does.
         if "GLOO_SOCKET_IFNAME" not in os.environ and store.check([_OUTSIDE_KEY]):
-            choose_interfaces(replace(env, address=store.get(_OUTSIDE_KEY).decode()))
+            set_socket_interfaces(replace(env, address=store.get(_OUTSIDE_KEY).decode()))
         # The script's own collectives use this group, so it keeps torch's usual timeout.
-        dist.init_process_group(backend, store=store, rank=env.rank, world_size=env.size)
+        dist.init_process_group(backend, store=store, rank=env.rank, world_size=env.world_size)
     except RuntimeError as error:
         raise LostContactError(
             f"Rank {env.rank} could not join the other ranks through {env.address}:{env.port}. Check that "
@@ -119,8 +120,8 @@ def new_process_group(ranks: Sequence[int], backend: str, seconds: float) -> dis
     return group
 
 
-def await_ranks(store: dist.Store, rank: int, size: int, seconds: float) -> None:
-    """Polls, since the store's own wait is deaf to Ctrl-C and cannot say who is missing."""
+def wait_for_ranks(store: dist.Store, rank: int, size: int, seconds: float) -> None:
+    """A barrier on the store. It polls, since `store.wait` ignores Ctrl-C and cannot say who is missing."""
     keys = [f"shardwise/arrived/{each}" for each in range(size)]
     store.set(keys[rank], "")
     started = time.monotonic()
@@ -136,14 +137,15 @@ def await_ranks(store: dist.Store, rank: int, size: int, seconds: float) -> None
 
 
 def launcher_serves_store() -> bool:
+    """Whether the store is in the launcher's process, and not in rank 0's."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _open_store(env: RankEnv, timeout: timedelta) -> dist.Store:
     if env.address is None or env.port is None:
         raise InputError(
-            f"This process is rank {env.rank} of {env.size}, but MASTER_ADDR or MASTER_PORT is not set, so "
-            "it cannot find the others. Set both, or start the script with `shardwise run`."
+            f"This process is rank {env.rank} of {env.world_size}, but MASTER_ADDR or MASTER_PORT is not "
+            "set, so it cannot find the others. Set both, or start the script with `shardwise run`."
         )
     address = LOOPBACK if env.one_host else env.address
     if env.rank == 0 and not launcher_serves_store():

@@ -14,7 +14,7 @@ from shardwise.distributed.work import Work
 # torch 2.13 renamed these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-_IS_NCCLS = re.compile(r"NCCL ([Ee]rror|communicator|operation)|nccl([A-Z]\w+Error|Invalid)")
+_NCCL_ERROR = re.compile(r"NCCL ([Ee]rror|communicator|operation)|nccl([A-Z]\w+Error|Invalid)")
 _PEER_IS_GONE = re.compile(
     r"remote process exited|ncclRemoteError|Connection (closed|reset)|was aborted|timed out|timeout",
     re.IGNORECASE,
@@ -40,44 +40,46 @@ _USUAL_CAUSES = {
         "network interface (set NCCL_SOCKET_IFNAME)."
     ),
 }
-"""By the marks in an error, most specific first. torch's own text for any system error mentions sockets."""
-_MORE = "For NCCL's own account, start the job with `NCCL_DEBUG=INFO shardwise run --log-dir logs ...`."
+"""By the pattern that an error matches, most specific first: every system error mentions sockets."""
+_DEBUG_HINT = "For NCCL's own account, start the job with `NCCL_DEBUG=INFO shardwise run --log-dir logs ...`."
 
 
 class NcclCollectives:
+    """`Group`'s backend for CUDA tensors: torch's own collectives, in place and asynchronous."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
 
-    def send(self, tensor: Tensor, index: int) -> Work:
-        return self._message(dist.isend, tensor, index)
+    def send(self, tensor: Tensor, peer: int) -> Work:
+        return self._p2p(dist.isend, tensor, peer)
 
-    def recv(self, tensor: Tensor, index: int) -> Work:
-        return self._message(dist.irecv, tensor, index)
+    def recv(self, tensor: Tensor, peer: int) -> Work:
+        return self._p2p(dist.irecv, tensor, peer)
 
-    def broadcast(self, tensor: Tensor, source_index: int) -> Work:
+    def broadcast(self, tensor: Tensor, src: int) -> Work:
         data = tensor.data.view(-1).view(torch.uint8)
-        return _started(dist.broadcast(data, group=self._group, group_src=source_index, async_op=True))
+        return _started(dist.broadcast(data, group=self._group, group_src=src, async_op=True))
 
     def all_gather(self, flat: Tensor) -> Work:
-        return _started(_all_gather(flat.data, self._mine(flat), group=self._group, async_op=True))
+        return _started(_all_gather(flat.data, self._own_chunk(flat), group=self._group, async_op=True))
 
     def reduce_scatter(self, flat: Tensor) -> Work:
-        return _started(_reduce_scatter(self._mine(flat), flat.data, group=self._group, async_op=True))
+        return _started(_reduce_scatter(self._own_chunk(flat), flat.data, group=self._group, async_op=True))
 
     def all_reduce(self, tensor: Tensor) -> Work:
         return _started(dist.all_reduce(tensor.data, group=self._group, async_op=True))
 
     def close(self, *, failed: bool) -> None:
-        """Destroying waits for the kernels under way, and so for the other ranks. Aborting ends them."""
+        """Destroys the group, or aborts it after a failure, since destroying waits for the other ranks."""
         if is_open(self._group):
             (abort_group if failed else dist.destroy_process_group)(self._group)
 
-    def _mine(self, flat: Tensor) -> Tensor:
+    def _own_chunk(self, flat: Tensor) -> Tensor:
         return flat.data.tensor_split(self._group.size())[self._group.rank()]
 
-    def _message(self, operation: Callable[..., Any], tensor: Tensor, index: int) -> Work:
+    def _p2p(self, operation: Callable[..., Any], tensor: Tensor, peer: int) -> Work:
         # A batch uses the group's warm communicator. A lone send would make another, and block while it does.
-        batch = [dist.P2POp(operation, tensor.data, group=self._group, group_peer=index)]
+        batch = [dist.P2POp(operation, tensor.data, group=self._group, group_peer=peer)]
         return Work(*(work.wait for work in dist.batch_isend_irecv(batch)))
 
 
@@ -86,16 +88,16 @@ def _started(work: Any) -> Work:
 
 
 def is_nccl_error(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and _IS_NCCLS.search(str(error)) is not None
+    return isinstance(error, RuntimeError) and _NCCL_ERROR.search(str(error)) is not None
 
 
-def is_nccls_own_fault(error: BaseException) -> bool:
-    """Otherwise it may only echo the failure of another rank."""
+def is_local_nccl_error(error: BaseException) -> bool:
+    """Whether NCCL failed on this rank. Its other errors may only follow from another rank's failure."""
     return is_nccl_error(error) and not _PEER_IS_GONE.search(str(error))
 
 
 def describe_nccl_error(error: BaseException, rank: int, label: str) -> str:
     """Quotes the error, without the C++ frames that torch may add, and gives its usual cause."""
-    said = " ".join(str(error).split("Exception raised from")[0].split())
-    cause = next((text for marks, text in _USUAL_CAUSES.items() if re.search(marks, said)), None)
-    return "\n".join(filter(None, (f"NCCL failed on rank {rank} in {label}: {said}", cause, _MORE)))
+    quoted = " ".join(str(error).split("Exception raised from")[0].split())
+    cause = next((text for pattern, text in _USUAL_CAUSES.items() if re.search(pattern, quoted)), None)
+    return "\n".join(filter(None, (f"NCCL failed on rank {rank} in {label}: {quoted}", cause, _DEBUG_HINT)))

@@ -1,4 +1,4 @@
-"""Which address a job listens on."""
+"""Serving the rendezvous store, and finding the address and interface that reach another host."""
 
 import contextlib
 import ipaddress
@@ -38,8 +38,8 @@ def serve_store(address: str, port: int, timeout_seconds: float) -> dist.TCPStor
     )
 
 
-def allow_many_sockets() -> None:
-    """A store, and every gloo group, holds a socket for each rank. Linux starts with room for 1,024."""
+def raise_open_file_limit() -> None:
+    """Raises the limit on open files from its usual 1,024: a store and each gloo group need one a rank."""
     _, ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # macOS names a ceiling that it does not grant.
         resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
@@ -66,6 +66,7 @@ def address_towards(address: str) -> str | None:
 
 
 def interface_towards(address: str) -> str | None:
+    """The name of the network interface that has `address_towards(address)`."""
     source = address_towards(address)
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == source for entry in entries):

@@ -1,4 +1,4 @@
-"""Combining small Python values over gloo, in the rounds of `spec.rounds`."""
+"""All-reduce of small Python objects over gloo, by recursive doubling. `spec.rounds` gives the partners."""
 
 import pickle
 import struct
@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from shardwise.distributed import errors
+from shardwise.distributed.pickling import unpickle
 from shardwise.spec.rounds import rounds_of
 
 T = TypeVar("T")
@@ -21,40 +21,42 @@ SLOT_BYTES = 4096
 
 _LENGTH = struct.Struct("<Q")
 _GAVE_UP = b""
-"""Sent in place of a pickle."""
+"""Sent in place of a pickle by a rank that has lost contact with another."""
 
 
 class ObjectCollectives:
+    """Sends pickles point to point, so that a call has its own timeout and takes log2(size) rounds."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._rank = group, group.rank()
         self._rounds = rounds_of(self._rank, group.size())
         self._sends: list[dist.Work] = []
-        """gloo moves a message only while its work is kept."""
+        """The sends in flight. gloo moves a message only while its `Work` is alive."""
 
-    def reduce(self, value: T, combine: Callable[[T, T], T], timeout_seconds: float) -> T:
+    def all_reduce(self, value: T, combine: Callable[[T, T], T], timeout_seconds: float) -> T:
         """Every rank's value, combined in rank order.
 
         All ranks make the same calls of `combine` on the way to the result, and so get the same bits.
         """
         timeout = timedelta(seconds=timeout_seconds)
-        unserved = deque(rank for each in self._rounds for rank in each.targets)
+        unsent = deque(rank for each in self._rounds for rank in each.targets)
         for source, targets in self._rounds:
             payload = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
             try:
                 for _ in targets:
-                    self._send(payload, unserved.popleft())
-                payload = self._receive(source, timeout)
+                    self._send(payload, unsent.popleft())
+                payload = self._recv(source, timeout)
                 while self._sends:
                     self._sends.pop().wait(timeout)
             except RuntimeError:
-                self._give_up(unserved)
+                self._give_up(unsent)
                 raise
-            theirs = errors.unpickle(payload)
+            theirs = unpickle(payload)
             value = combine(theirs, value) if source < self._rank else combine(value, theirs)
         return value
 
     def _give_up(self, waiting: Iterable[int]) -> None:
-        """Only a few ranks see a lost one's connection close. The others would sit out the timeout."""
+        """Tells the ranks that wait for this one. Only a lost rank's partners see its connection close."""
         for rank in waiting:
             with suppress(RuntimeError):
                 self._send(_GAVE_UP, rank)
@@ -64,7 +66,7 @@ class ObjectCollectives:
         parts = [framed] if len(framed) == SLOT_BYTES else [framed[:SLOT_BYTES], framed[SLOT_BYTES:]]
         self._sends += [self._group.send([part], rank, 0) for part in parts]
 
-    def _receive(self, source: int, timeout: timedelta) -> bytes:
+    def _recv(self, source: int, timeout: timedelta) -> bytes:
         def read(count: int) -> bytearray:
             buffer = bytearray(count)
             self._group.recv([_as_tensor(buffer)], source, 0).wait(timeout)

@@ -1,4 +1,4 @@
-"""What a script may ask about its rank, before any trainer exists and under plain `python`."""
+"""`is_main`, `device`, `barrier` and `main_first`. They work before any trainer, and under plain `python`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from shardwise.distributed.env import read_rank_env
 from shardwise.distributed.errors import PackedError
-from shardwise.distributed.init import claim_device
+from shardwise.distributed.init import set_device
 from shardwise.distributed.world import FOREVER_SECONDS, world
 
 _inside_main_first = ContextVar("inside_main_first", default=False)
@@ -22,7 +22,7 @@ def is_main() -> bool:
 
 def device() -> torch.device:
     """This rank's GPU, or the CPU where there is none. Waits for no other rank."""
-    return claim_device(read_rank_env())
+    return set_device(read_rank_env())
 
 
 def barrier() -> None:
@@ -40,7 +40,7 @@ def main_first() -> Iterator[None]:
         yield
         return
     is_first = world().rank == 0
-    if not is_first and (failure := _meet_after_main(None)):
+    if not is_first and (failure := _wait_for_main(None)):
         failure.throw()
     token = _inside_main_first.set(True)
     failure = None
@@ -52,9 +52,10 @@ def main_first() -> Iterator[None]:
     finally:
         _inside_main_first.reset(token)
         if is_first:
-            _meet_after_main(failure)
+            _wait_for_main(failure)
 
 
-def _meet_after_main(failure: PackedError | None) -> PackedError | None:
+def _wait_for_main(failure: PackedError | None) -> PackedError | None:
+    """Waits for rank 0 to leave its block, and returns its error, if any."""
     with world().timeout(FOREVER_SECONDS):
         return world().all_gather_object("main_first", failure)[0]

@@ -1,16 +1,19 @@
-"""Communication that is under way."""
+"""The handle of an asynchronous collective."""
 
 from collections import deque
 from collections.abc import Callable
 
 
 class Work:
-    """Keep it, and leave its tensor alone, until `wait` has returned. Waiting twice is harmless."""
+    """A collective in flight, like torch's `Work`. Keep it, and leave its tensor alone, until `wait` returns.
+
+    `steps` are what `wait` runs, in order. With none, the work is already complete.
+    """
 
     def __init__(self, *steps: Callable[[], object]) -> None:
         self._steps = deque(steps)
 
     def wait(self) -> None:
-        """On a GPU, makes the current stream wait, not the host."""
+        """Completes the collective. On a GPU the current stream waits, not the host. May be called twice."""
         while self._steps:
             self._steps.popleft()()

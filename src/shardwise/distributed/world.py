@@ -1,4 +1,4 @@
-"""All the ranks of a job, and the small exchanges that keep them in step."""
+"""All the ranks of a job, the collectives on Python objects among them, and the process's own state."""
 
 import atexit
 import operator
@@ -15,7 +15,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from shardwise.distributed import errors, init, nccl
+from shardwise.distributed import init, nccl
 from shardwise.distributed.env import read_rank_env
 from shardwise.distributed.errors import (
     SAME_CALLS,
@@ -25,8 +25,9 @@ from shardwise.distributed.errors import (
     is_lost_contact,
     name_ranks,
 )
-from shardwise.distributed.network import allow_many_sockets
+from shardwise.distributed.network import raise_open_file_limit
 from shardwise.distributed.object_collectives import ObjectCollectives
+from shardwise.distributed.pickling import unpickle
 from shardwise.distributed.watchdog import Watchdog, print_stall
 from shardwise.errors import RankError
 
@@ -44,13 +45,17 @@ class _Failure(NamedTuple):
 
 
 class World:
-    """Every rank makes the same calls, in the same order. A world of one has no process group."""
+    """All the ranks of a job, with collectives on Python objects over `control`, a gloo group of them all.
+
+    Every rank makes the same calls in the same order. Each call has a `label`, the user's name for what is
+    being done: ranks whose labels differ raise an error that names both. A world of one has no group.
+    """
 
     def __init__(
         self,
         device: torch.device,
         control: dist.ProcessGroup | None = None,
-        host: str = "",
+        host_id: str = "",
         on_stall: Callable[[LostContactError], None] = print_stall,
     ) -> None:
         self.device = device
@@ -58,15 +63,16 @@ class World:
         self.rank = control.rank() if control else 0
         self.size = control.size() if control else 1
         self.timeout_seconds = DEFAULT_TIMEOUT_SECONDS
-        self._exchange = ObjectCollectives(control) if control else None
-        self._watch = Watchdog(control, device, on_stall) if control else None
-        names = self.all_gather_object("join", (socket.gethostname(), host))
+        self._collectives = ObjectCollectives(control) if control else None
+        self._watchdog = Watchdog(control, device, on_stall) if control else None
+        names = self.all_gather_object("join", (socket.gethostname(), host_id))
         distinct = list(dict.fromkeys(names))
         self.hosts = tuple(distinct.index(name) for name in names)
+        """The host of each rank, numbered from 0."""
 
     @contextmanager
     def timeout(self, seconds: float) -> Iterator[None]:
-        """Sets how long the exchanges inside wait for the other ranks."""
+        """Sets how long the collectives inside wait for the other ranks."""
         before, self.timeout_seconds = self.timeout_seconds, min(seconds, FOREVER_SECONDS)
         try:
             yield
@@ -75,76 +81,83 @@ class World:
 
     @contextmanager
     def watching(self, label: str, seconds: float) -> Iterator[None]:
-        """For a call in which ranks wait for each other: a wait that fails names the rank that is missing."""
-        watch = self._watch
-        if watch is None:
+        """Runs a block under the watchdog, so that a failed wait in it names the rank that is missing."""
+        watchdog = self._watchdog
+        if watchdog is None:
             yield
             return
-        outer, watch.call, watch.thread_id = watch.call, (label, seconds), threading.get_ident()
+        outer, watchdog.call, watchdog.thread_id = watchdog.call, (label, seconds), threading.get_ident()
         try:
-            with self.timeout(seconds), self._explaining(label):
+            with self.timeout(seconds), self._explaining_failures(label):
                 yield
         finally:
-            watch.call = outer
+            watchdog.call = outer
 
     def leave(self) -> None:
         """Stops the heartbeat, and tells the other ranks how this one ended."""
-        if self._watch is not None:
-            self._watch.stop(linger=max(self.hosts) > 0)
-            self._watch = None
+        if self._watchdog is not None:
+            self._watchdog.stop(linger=max(self.hosts) > 0)
+            self._watchdog = None
 
     @contextmanager
-    def _explaining(self, label: str) -> Iterator[None]:
+    def _explaining_failures(self, label: str) -> Iterator[None]:
+        """Turns gloo's and NCCL's errors into a `RankError` that gives the cause."""
         try:
             yield
         except RuntimeError as error:
-            if self._watch is None:
+            if self._watchdog is None:
                 raise
-            label, seconds = self._watch.call or (label, self.timeout_seconds)
-            if nccl.is_nccls_own_fault(error):
+            label, seconds = self._watchdog.call or (label, self.timeout_seconds)
+            if nccl.is_local_nccl_error(error):
                 rank = error.__cause__.rank if isinstance(error.__cause__, RemoteTraceback) else self.rank
-                raise RankError(self._watch.tell(nccl.describe_nccl_error(error, rank, label))) from error
+                raise RankError(
+                    self._watchdog.publish(nccl.describe_nccl_error(error, rank, label))
+                ) from error
             if not is_lost_contact(error):
                 raise
-            verdict = self._watch.explain(label, seconds)
+            explained = self._watchdog.explain(label, seconds)
             if nccl.is_nccl_error(error):
-                verdict = LostContactError(f"{verdict}\n{nccl.describe_nccl_error(error, self.rank, label)}")
-            raise verdict from error
+                explained = LostContactError(
+                    f"{explained}\n{nccl.describe_nccl_error(error, self.rank, label)}"
+                )
+            raise explained from error
 
     def all_reduce_object(self, label: str, value: T, combine: Callable[[T, T], T]) -> T:
         """Every rank's `value`, combined in rank order. All get the same bits, in log2(size) rounds.
 
-        `label` names the call, and must be the same on all. `combine` must not raise.
+        `combine` must be associative, and must not raise.
         """
-        if self._exchange is None:
+        if self._collectives is None:
             return value
 
-        def if_in_step(low: tuple[T, str] | None, high: tuple[T, str] | None) -> tuple[T, str] | None:
+        def combine_if_same_call(
+            low: tuple[T, str] | None, high: tuple[T, str] | None
+        ) -> tuple[T, str] | None:
             return (combine(low[0], high[0]), low[1]) if low and high and low[1] == high[1] else None
 
-        mine = cast("tuple[T, str] | None", (value, label))
-        with self._explaining(label):
-            result = self._exchange.reduce(mine, if_in_step, self.timeout_seconds)
+        own = cast("tuple[T, str] | None", (value, label))
+        with self._explaining_failures(label):
+            result = self._collectives.all_reduce(own, combine_if_same_call, self.timeout_seconds)
             if result is not None:
                 return result[0]
-            raise _out_of_step(self._exchange.reduce([label], operator.add, self.timeout_seconds))
+            raise _out_of_step(self._collectives.all_reduce([label], operator.add, self.timeout_seconds))
 
     def all_gather_object(self, label: str, value: T) -> list[T]:
-        """Every rank's `value`, by rank. Its cost grows with the ranks, so a step uses `reduce`."""
-        if self._exchange is None:
+        """Every rank's `value`, by rank. Its cost grows with the ranks, so a step avoids it."""
+        if self._collectives is None:
             return [value]
         pickles = self.all_reduce_object(label, [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)], operator.add)
-        return [errors.unpickle(each) for each in pickles]
+        return [unpickle(each) for each in pickles]
 
     def barrier(self, label: str) -> None:
         self.all_reduce_object(label, None, lambda *_: None)
 
     def run_on_all(self, label: str, fn: Callable[[], T]) -> list[T]:
         """Runs `fn` on each rank. Returns all results, or raises the lowest failing rank's error on all."""
-        return self._share(label, *_attempt(fn))
+        return self._all_gather_outcomes(label, *_attempt(fn))
 
     def run_and_reduce(self, label: str, fn: Callable[[], T], combine: Callable[[T, T], T]) -> T:
-        """As `together`, with the results combined as by `reduce`."""
+        """As `run_on_all`, with the results combined as by `all_reduce_object`."""
         result: T = self._reduce_outcomes(label, *_attempt(fn), combine)
         return result
 
@@ -153,32 +166,32 @@ class World:
         self.barrier(label)  # Ranks that are out of step find out before `fn` has any effect.
         value, error = _attempt(fn) if self.rank == 0 else (None, None)
         with self.timeout(FOREVER_SECONDS):
-            result: T = self._share(label, value, error)[0]
+            result: T = self._all_gather_outcomes(label, value, error)[0]
         return result
 
-    def _share(self, label: str, value: Any, error: Exception | None) -> list[Any]:
-        if self._exchange is None and error is None:
+    def _all_gather_outcomes(self, label: str, value: Any, error: Exception | None) -> list[Any]:
+        if self._collectives is None and error is None:
             return [value]
-        mine = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)]
-        return [errors.unpickle(each) for each in self._reduce_outcomes(label, mine, error, operator.add)]
+        own = [pickle.dumps(value, pickle.HIGHEST_PROTOCOL)]
+        return [unpickle(each) for each in self._reduce_outcomes(label, own, error, operator.add)]
 
     def _reduce_outcomes(
         self, label: str, value: Any, error: Exception | None, combine: Callable[[Any, Any], Any]
     ) -> Any:
-        if error is not None and self._exchange is None:
+        if error is not None and self._collectives is None:
             raise error
 
         def first_failure_or_both(low: Any, high: Any) -> Any:
             failures = [each for each in (low, high) if isinstance(each, _Failure)]
             return failures[0] if failures else combine(low, high)
 
-        mine = value if error is None else _Failure(self.rank, PackedError.of(error, self.rank))
+        own = value if error is None else _Failure(self.rank, PackedError.of(error, self.rank))
         try:
-            outcome = self.all_reduce_object(label, mine, first_failure_or_both)
+            outcome = self.all_reduce_object(label, own, first_failure_or_both)
         except RankError:
             if error is None:
                 raise
-            outcome = mine  # This rank's error is what put it out of step.
+            outcome = own  # This rank's error is what put it out of step.
         if isinstance(outcome, _Failure):
             if outcome.rank == self.rank and error is not None:
                 raise error
@@ -246,27 +259,30 @@ def world(timeout_seconds: float | None = None) -> World:
 
 
 def _join(seconds: float, on_stall: Callable[[LostContactError], None]) -> World:
+    """Sets the device, initialises the default process group if need be, and creates the control group."""
     env = read_rank_env()
-    device = init.claim_device(env)
-    if env.size > 1:
-        init.choose_interfaces(env)
+    device = init.set_device(env)
+    if env.world_size > 1:
+        init.set_socket_interfaces(env)
         if not env.one_host:
-            allow_many_sockets()
+            raise_open_file_limit()
     if dist.group.WORLD is not None:
-        init.await_ranks(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), seconds)
-    elif env.size > 1:
-        init.make_default_group(env, device, seconds)
+        init.wait_for_ranks(
+            dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size(), seconds
+        )
+    elif env.world_size > 1:
+        init.init_default_group(env, device, seconds)
         atexit.register(_destroy_default_group)
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return World(device)
     control = init.new_process_group(range(dist.get_world_size()), "gloo", JOIN_SECONDS)
-    joined = World(device, control, host=env.host, on_stall=on_stall)
+    joined = World(device, control, host_id=env.host_id, on_stall=on_stall)
     atexit.register(joined.leave)
     init.check_gpus(joined.all_gather_object("join", init.gpu_identity(device)))
     return joined
 
 
 def _destroy_default_group() -> None:
-    """After an error, collectives may be under way, and this would wait for them."""
+    """Runs at exit, but not after an error: destroying would wait for the collectives in flight."""
     if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

@@ -21,9 +21,10 @@ from torch.distributed.elastic.agent.server.api import (
     WorkerState,
 )
 
-from shardwise.launch.failures import FAILED, Cause, first_cause, interruption, show_error, show_note
-from shardwise.launch.processes import POLL_SECONDS, SEED_VARIABLE, Processes
-from shardwise.launch.rendezvous import Hosts, Rendezvous
+from shardwise.launch.failures import FAILED, Cause, cause_of_signal, first_cause, show_error, show_note
+from shardwise.launch.rank import SEED_VARIABLE
+from shardwise.launch.rendezvous import HostStates, Rendezvous
+from shardwise.launch.workers import POLL_SECONDS, Workers
 
 SETTLE_SECONDS = 3.0
 """After a failure, the other ranks get this long to end by themselves, and then SIGTERM."""
@@ -34,17 +35,19 @@ PREEMPT_SECONDS = 30.0
 VANISH_SECONDS = 20.0
 """A host that is silent for this long is given up. A job rides out shorter breaks in the network."""
 LAST_WORD_SECONDS = 4.0
-"""The same, once the job is lost anyway."""
+"""The same, after a failure of the last attempt, when the job is lost anyway."""
 
 
 class JobEnded(Exception):
-    """Leaves the agent's loop, for a cause that no restart is left or able to mend."""
+    """Raised out of the agent's loop when no restart is left, or none could help."""
 
     def __init__(self, cause: Cause) -> None:
         self.cause = cause
 
 
 class Agent(SimpleElasticAgent):
+    """Starts this host's ranks, watches them and the other hosts, and restarts them after a failure."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -53,13 +56,13 @@ class Agent(SimpleElasticAgent):
         devices: int,
         max_restarts: int,
         seed: int,
-        hosts: Hosts,
+        hosts: HostStates,
         folder: Path,
         log_dir: Path | None,
         signals: Sequence[int],
     ) -> None:
         self.rendezvous = Rendezvous(hosts, seed, self._check_for_end)
-        self.processes: Processes | None = None
+        self.workers: Workers | None = None
         self._command, self._variables, self._max_restarts = command, variables, max_restarts
         self._hosts, self._folder, self._log_dir, self._signals = hosts, folder, log_dir, signals
         super().__init__(
@@ -77,9 +80,9 @@ class Agent(SimpleElasticAgent):
         folder = self._folder / f"attempt{self.rendezvous.attempt}"
         folder.mkdir()
         self._hosts.post(cause=None)  # Only now has every host read the last attempt's.
-        processes = self.processes = Processes(folder, self._log_dir)
+        workers = self.workers = Workers(folder, self._log_dir)
         return {
-            worker.local_rank: processes.start(
+            worker.local_rank: workers.start(
                 worker.global_rank, self._command, self._variables_of(worker, worker_group)
             )
             for worker in worker_group.workers
@@ -110,23 +113,23 @@ class Agent(SimpleElasticAgent):
         return {name: str(value) for name, value in values.items()} | dict(self._variables)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        assert self.processes is not None
+        assert self.workers is not None
         self._check_for_end()
-        ended = self.processes.have_ended()
+        ended = self.workers.have_ended()
         states = [state for state in self._hosts.states.values() if state.attempt == self.rendezvous.attempt]
-        if self.processes.cause() or any(state.troubled for state in states):
-            return self._fail(self.processes)
+        if self.workers.first_failure() or any(state.failed for state in states):
+            return self._fail(self.workers)
         self._hosts.post(finished=ended)
         if ended and sum(state.finished for state in states) == self._hosts.config.hosts:
             results = dict.fromkeys(worker.global_rank for worker in worker_group.workers)
             return RunResult(WorkerState.SUCCEEDED, results)
         return RunResult(WorkerState.HEALTHY)
 
-    def _fail(self, processes: Processes) -> RunResult:
-        self._hosts.post(troubled=True, finished=False)
-        processes.wait(SETTLE_SECONDS, unless=lambda: bool(self._signals))
+    def _fail(self, workers: Workers) -> RunResult:
+        self._hosts.post(failed=True, finished=False)
+        workers.wait(SETTLE_SECONDS, unless=lambda: bool(self._signals))
         self._check_signals()
-        self._hosts.post(cause=processes.cause(), finished=True)
+        self._hosts.post(cause=workers.first_failure(), finished=True)
         self._stop(signal.SIGTERM, TERMINATE_SECONDS)
         cause = self._agreed_cause()
         if not cause.restartable or self.rendezvous.attempt == self._max_restarts:
@@ -138,17 +141,17 @@ class Agent(SimpleElasticAgent):
     def _agreed_cause(self) -> Cause:
         """The first cause on any host. Every host comes to the same, and so to the same decision."""
         attempt = self.rendezvous.attempt
-        patience = LAST_WORD_SECONDS if attempt == self._max_restarts else VANISH_SECONDS
+        silence_seconds = LAST_WORD_SECONDS if attempt == self._max_restarts else VANISH_SECONDS
         while True:
             self._check_signals()
             states = self._hosts.states.values()
             causes = [state.cause for state in states if state.cause]
-            if all(
-                each.left or each.attempt > attempt or (each.troubled and each.finished) for each in states
-            ):
+            if all(each.left or each.attempt > attempt or (each.failed and each.finished) for each in states):
                 return first_cause(causes)
-            if silent := self._hosts.silent(patience):
-                return replace(first_cause([*causes, self._vanishing(silent, patience)]), restartable=False)
+            if silent := self._hosts.silent(silence_seconds):
+                return replace(
+                    first_cause([*causes, self._cause_of_silence(silent, silence_seconds)]), restartable=False
+                )
             time.sleep(POLL_SECONDS)
 
     def _check_for_end(self) -> None:
@@ -157,10 +160,10 @@ class Agent(SimpleElasticAgent):
             if state.left and state.cause:
                 raise JobEnded(replace(state.cause, status=FAILED))
         if silent := self._hosts.silent(VANISH_SECONDS):
-            raise JobEnded(self._vanishing(silent, VANISH_SECONDS))
+            raise JobEnded(self._cause_of_silence(silent, VANISH_SECONDS))
 
-    def _vanishing(self, silent: Sequence[int], seconds: float) -> Cause:
-        host = silent[0]  # The others are heard through host 0, so they fall silent with it.
+    def _cause_of_silence(self, silent: Sequence[int], seconds: float) -> Cause:
+        host = silent[0]  # The store is on host 0, so all hosts fall silent with it.
         return Cause(
             f"Host {host} has vanished: nothing has come from it for {seconds:g} s. It crashed, its launcher "
             "was killed, or the network between the hosts is down. Check it, and start the job again.",
@@ -171,17 +174,17 @@ class Agent(SimpleElasticAgent):
         if not self._signals:
             return
         number, config = self._signals[0], self._hosts.config
-        cause = interruption(number, "The job" if config.hosts == 1 else f"Host {config.host_rank}")
-        self._hosts.post(troubled=True, finished=True, cause=replace(cause, status=FAILED))
+        cause = cause_of_signal(number, "The job" if config.hosts == 1 else f"Host {config.host_rank}")
+        self._hosts.post(failed=True, finished=True, cause=replace(cause, status=FAILED))
         self._stop(number, PREEMPT_SECONDS if number == signal.SIGTERM else INTERRUPT_SECONDS)
         raise JobEnded(cause)
 
     def _stop(self, number: int, seconds: float) -> None:
-        """Asks with a signal, and kills after `seconds` or at the user's second Ctrl-C."""
-        if self.processes is not None:
-            self.processes.send(number)
-            self.processes.wait(seconds, unless=lambda: len(self._signals) > 1)
-            self.processes.kill()
+        """Sends the ranks a signal, and kills them after `seconds` or at a second Ctrl-C."""
+        if self.workers is not None:
+            self.workers.send_signal(number)
+            self.workers.wait(seconds, unless=lambda: len(self._signals) > 1)
+            self.workers.kill()
 
     def _stop_workers(self, worker_group: WorkerGroup, *_: Any, **__: Any) -> None:
         self._shutdown()

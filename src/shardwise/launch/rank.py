@@ -1,13 +1,16 @@
-"""The start and the end of a launched rank's process."""
+"""What runs inside a launched rank: its set-up, and the report that it leaves the launcher if it fails."""
 
 import faulthandler
 import os
+import pickle
 import random
 import shutil
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
@@ -15,10 +18,20 @@ import numpy
 import torch
 
 from shardwise.distributed.env import read_rank_env
-from shardwise.distributed.init import choose_interfaces, claim_device
+from shardwise.distributed.errors import PackedError, RemoteTraceback, is_lost_contact
+from shardwise.distributed.init import set_device, set_socket_interfaces
+from shardwise.distributed.watchdog import user_code_line
 from shardwise.distributed.world import process_state
-from shardwise.launch.failures import report_of, write_report
-from shardwise.launch.processes import FOLDER_VARIABLE, LIFELINE_VARIABLE, SEED_VARIABLE
+from shardwise.errors import NoFitError, RankError, ShardwiseError
+from shardwise.launch.failures import BAD_INPUT, FAILED, Cause, exit_status
+
+FOLDER_VARIABLE = "SHARDWISE_JOB_FOLDER"
+"""The folder that a failing rank writes its report to."""
+LIFELINE_VARIABLE = "SHARDWISE_JOB_LIFELINE"
+"""The descriptor of a pipe that closes when the launcher ends."""
+SEED_VARIABLE = "SHARDWISE_JOB_SEED"
+
+_OWN_FRAMES = tuple(str(Path(__file__).parents[1] / name) + os.sep for name in ("cli", "launch", "tools"))
 
 
 def run_rank(work: Callable[[], None]) -> NoReturn:
@@ -33,8 +46,8 @@ def run_rank(work: Callable[[], None]) -> NoReturn:
 
     process_state.on_stall = report
     try:
-        claim_device(env)
-        choose_interfaces(env)
+        set_device(env)
+        set_socket_interfaces(env)
         _seed(int(os.environ.pop(SEED_VARIABLE)))
         work()
     except BaseException as error:
@@ -54,14 +67,87 @@ def _seed(seed: int) -> None:
 
 
 def _end_with_launcher(lifeline: int, folder: Path) -> None:
-    """Nothing is ever written to the pipe: the read returns when the launcher is gone, however it went."""
+    """Kills this rank when the launcher is gone. The read returns only when the pipe closes."""
     os.read(lifeline, 1)
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
 def _mute_native_errors() -> None:
-    """Communicators that are torn down in mid-call complain, which would bury the cause."""
-    errors = 2
-    sys.stderr = os.fdopen(os.dup(errors), "w", buffering=1, errors="backslashreplace")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), errors)
+    """Drops what C++ writes to stderr: communicators torn down in mid-call would bury the cause."""
+    stderr_fd = 2
+    sys.stderr = os.fdopen(os.dup(stderr_fd), "w", buffering=1, errors="backslashreplace")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stderr_fd)
+
+
+@dataclass(frozen=True)
+class FailureReport:
+    """The exception that ended a rank, and the cause that the launcher should show for it."""
+
+    cause: Cause
+    error: PackedError
+    is_exit: bool = False
+    """Whether the script called `sys.exit` with a number."""
+
+
+def report_of(error: BaseException, rank: int) -> FailureReport:
+    # Cleaning up after an error can put a rank out of step. The error is still the cause.
+    while isinstance(error, RankError) and error.__cause__ is None and _is_root_cause(error.__context__):
+        error = error.__context__ or error
+    while error.__traceback__ and error.__traceback__.tb_frame.f_code.co_filename.startswith(_OWN_FRAMES):
+        error.__traceback__ = error.__traceback__.tb_next
+    packed = PackedError.of(error, rank)
+    if isinstance(error, SystemExit):
+        return _report_of_exit(error, packed)
+    status = exit_status(error)
+    cause = Cause(
+        _describe(error, packed),
+        status=status,
+        rank=rank,
+        restartable=status != BAD_INPUT,
+        is_lost_contact=is_lost_contact(error),
+    )
+    return FailureReport(cause, packed)
+
+
+def write_report(folder: Path, rank: int, report: FailureReport) -> None:
+    draft = folder / f"report{rank}.draft"
+    draft.write_bytes(pickle.dumps(report))
+    draft.replace(draft.with_suffix(""))
+
+
+def read_report(folder: Path, rank: int) -> FailureReport | None:
+    try:
+        report: FailureReport = pickle.loads((folder / f"report{rank}").read_bytes())
+    except FileNotFoundError:
+        return None
+    return report
+
+
+def _is_root_cause(error: BaseException | None) -> bool:
+    return isinstance(error, Exception) and not is_lost_contact(error)
+
+
+def _report_of_exit(error: SystemExit, packed: PackedError) -> FailureReport:
+    rank = packed.rank
+    if not isinstance(error.code, int):
+        return FailureReport(Cause(f"Rank {rank} exited: {error.code}", rank=rank), packed)
+    status = BAD_INPUT if error.code == BAD_INPUT else FAILED
+    cause = Cause(
+        f"Rank {rank} exited with status {error.code}.",
+        status=status,
+        rank=rank,
+        restartable=status != BAD_INPUT,
+    )
+    return FailureReport(cause, packed, is_exit=error.code == status)
+
+
+def _describe(error: BaseException, packed: PackedError) -> str:
+    """The message to show: ours as it is, but another error or an out-of-memory with its traceback."""
+    is_out_of_memory = isinstance(error, NoFitError) and not isinstance(
+        error.__cause__, RemoteTraceback | None
+    )
+    if is_out_of_memory or not isinstance(error, ShardwiseError):
+        return f"Rank {packed.rank} failed:\n{packed.traceback.rstrip()}"
+    line = user_code_line(list(traceback.walk_tb(error.__traceback__))[::-1])
+    return f"{error}\n  (raised on rank {packed.rank}, at {line})" if line else str(error)

@@ -1,4 +1,4 @@
-"""This host's place among a job's hosts, as the command line gives it. No torch."""
+"""The options --hosts, --host-rank and --rendezvous, checked before torch is imported."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,11 @@ _EXAMPLE = "--hosts 2 --host-rank 0 --rendezvous 10.0.0.1:29400"
 
 @dataclass(frozen=True)
 class RendezvousConfig:
+    """How many hosts the job has, which one this is, and where host 0 listens."""
+
     hosts: int = 1
     host_rank: int = 0
     address: str = "127.0.0.1"
-    """Where host 0 is."""
     port: int = 0
     """0 is any free port."""
 
@@ -25,7 +26,7 @@ def read_rendezvous_config(hosts: int, host_rank: int | None, rendezvous: str | 
         raise InputError(
             f"--host-rank {host_rank} is not among --hosts {hosts}. Number them from 0, as in {_EXAMPLE}."
         )
-    if hosts == 1 and host_rank is None and (config := _venue_of_outer_job()):
+    if hosts == 1 and host_rank is None and (config := _config_from_outer_launcher()):
         return config
     endpoint = None if rendezvous is None else _parse_endpoint(rendezvous)
     if hosts == 1:
@@ -35,18 +36,18 @@ def read_rendezvous_config(hosts: int, host_rank: int | None, rendezvous: str | 
             f"--hosts {hosts} needs --host-rank and --rendezvous, so that the hosts find each other. "
             f"Run the same command on each, with its own rank: {_EXAMPLE}."
         )
-    return RendezvousConfig(hosts, host_rank, *endpoint)
+    return RendezvousConfig(hosts=hosts, host_rank=host_rank, address=endpoint[0], port=endpoint[1])
 
 
-def _venue_of_outer_job() -> RendezvousConfig | None:
-    """Under `srun shardwise run`, each task would otherwise train alone, and write over the others' files."""
+def _config_from_outer_launcher() -> RendezvousConfig | None:
+    """One host a task, under `srun shardwise run`. Each task would otherwise train as a job of its own."""
     env = read_rank_env()
-    if env.size == 1:
+    if env.world_size == 1:
         return None
-    if env.hosts == env.size and env.address and env.port:
-        return RendezvousConfig(env.size, env.rank, env.address, env.port)
+    if env.hosts == env.world_size and env.address and env.port:
+        return RendezvousConfig(hosts=env.world_size, host_rank=env.rank, address=env.address, port=env.port)
     raise InputError(
-        f"A launcher has started this command {env.size} times, and each would start a job of its own. "
+        f"A launcher has started this command {env.world_size} times, and each would start a job of its own. "
         "Have it start `python SCRIPT` once a device, or `shardwise run` once a host "
         "(srun --ntasks-per-node 1). If separate jobs are what you want, add --host-rank 0."
     )

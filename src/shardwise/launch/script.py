@@ -29,10 +29,10 @@ def run_script(
     rendezvous: str | None = None,
     log_dir: str | None = None,
 ) -> int:
-    """Returns the exit status, having shown the first cause of a failure.
+    """Launches the script, shows the first cause of a failure, and returns the exit status.
 
     `takeover` is a request in JSON, which each rank hands to `tools.takeover.run_taken_over`.
-    One that runs no script needs none. `hosts` is None for a command that stays on this host.
+    `script` is None for a request that needs none. `hosts` is None to stay on this host.
     """
     if script is not None:
         check_script(script)
@@ -40,7 +40,7 @@ def run_script(
     variables = {"SHARDWISE_SHOW_PLAN": "1"} if takeover is None else {TAKEOVER_VARIABLE: takeover}
     if layout is not None:
         variables["SHARDWISE_LAYOUT"] = _checked_layout(layout)
-    logs = None if log_dir is None else _made_log_dir(log_dir)
+    logs = None if log_dir is None else _make_log_dir(log_dir)
 
     from shardwise.launch.job import run_job  # Bad usage is refused before the wait for torch.
 
@@ -75,7 +75,7 @@ def check_script(script: str | Path) -> None:
 
 
 def execute_script(script: str, args: Sequence[str]) -> None:
-    """Runs it in this process, as `__main__`. To end without having built a Trainer is an error."""
+    """Runs the script in this rank, as `__main__`. To end without having built a Trainer is an error."""
     from shardwise.distributed.world import process_state
 
     path = Path(script).absolute()
@@ -95,7 +95,7 @@ def execute_script(script: str, args: Sequence[str]) -> None:
         )
 
 
-def _made_log_dir(text: str) -> Path:
+def _make_log_dir(text: str) -> Path:
     folder = Path(text).absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +108,7 @@ def _made_log_dir(text: str) -> Path:
 
 
 def _checked_layout(text: str) -> str:
-    """A plan file's path is made absolute, since the script may change folder."""
+    """`--layout` for the ranks. A plan file's path is made absolute, since the script may change folder."""
     path = Path(text)
     if os.path.isfile(text):  # noqa: PTH113 (Path.is_file raises on a name that is too long)
         return str(path.absolute())

@@ -19,17 +19,62 @@ import torch
 import torch.distributed as dist
 
 from shardwise.distributed.env import read_rank_env
-from shardwise.distributed.errors import OwnDeviceUnpickler
+from shardwise.distributed.pickling import OwnDeviceUnpickler
 from shardwise.distributed.world import FOREVER_SECONDS, world
 from shardwise.errors import InputError, RankError, ShardwiseWarning
 from shardwise.launch.job import run_job
+from shardwise.launch.rank import run_rank
 from shardwise.launch.rendezvous_config import RendezvousConfig
 
 T = TypeVar("T")
 
 
-def write_call(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...]) -> list[type]:
-    """Returns the classes that went by value."""
+def spawn(fn: Callable[..., T], *args: Any, devices: int | None = None) -> T:
+    """Runs `fn(*args)` in one new process a device (all GPUs, else all cores), and returns rank 0's result.
+
+    `fn`, what it uses and its arguments are copied to the ranks. Your script is not run again, so it needs
+    no `__main__` guard. The first error of any rank is raised here. In a job that a launcher has started
+    already, `fn` runs on that job's ranks.
+    """
+    if not callable(fn):
+        raise InputError(f"spawn needs a function, but got {type(fn).__name__}. Write spawn(train, arg).")
+    env = read_rank_env()
+    if env.local_rank is not None or env.world_size > 1 or dist.is_initialized():
+        return _run_in_current_job(fn, args, devices)
+    with TemporaryDirectory(prefix="shardwise-") as name:
+        folder = Path(name)
+        classes = _write_call(folder, fn, args)
+        failure = run_job(
+            "shardwise.launch.spawn",
+            [name, *sys.argv],
+            {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)},
+            devices=devices,
+            seed=torch.initial_seed(),
+            config=RendezvousConfig(),
+        )
+        if failure is None:
+            result: T = _read_result(folder, classes)
+            return result
+    if failure.signal is not None:
+        # The caller's own handler has its turn, now that no rank is left.
+        signal.raise_signal(failure.signal)
+    elif failure.error is not None:
+        failure.error.throw()
+    raise RankError(failure.cause.message)
+
+
+def _run_in_current_job(fn: Callable[..., T], args: tuple[Any, ...], devices: int | None) -> T:
+    result = fn(*args)
+    ranks = world()
+    if ranks.rank == 0 and devices not in (None, ranks.size):
+        message = f"spawn was asked for {devices} devices, but ran on the {ranks.size} of the job around it."
+        warnings.warn(message, ShardwiseWarning, stacklevel=3)
+    with ranks.timeout(FOREVER_SECONDS):
+        return ranks.run_on_rank0("the end of spawn", lambda: result)
+
+
+def _write_call(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...]) -> list[type]:
+    """Pickles the call for the ranks. Returns the classes that were pickled by value."""
     classes: dict[int, type] = {}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -53,14 +98,14 @@ def write_call(folder: Path, fn: Callable[..., Any], args: tuple[Any, ...]) -> l
     return sent
 
 
-def read_call(folder: Path) -> tuple[Callable[..., Any], tuple[Any, ...], list[type]]:
+def _read_call(folder: Path) -> tuple[Callable[..., Any], tuple[Any, ...], list[type]]:
     with (folder / "call").open("rb") as file:
         unpickler = OwnDeviceUnpickler(file)
         fn, args = unpickler.load()
         return fn, args, unpickler.load()
 
 
-def write_result(folder: Path, result: object, classes: Sequence[type]) -> None:
+def _write_result(folder: Path, result: object, classes: Sequence[type]) -> None:
     numbers = {id(each): number for number, each in enumerate(classes)}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -77,7 +122,7 @@ def write_result(folder: Path, result: object, classes: Sequence[type]) -> None:
             ) from error
 
 
-def read_result(folder: Path, classes: Sequence[type]) -> Any:
+def _read_result(folder: Path, classes: Sequence[type]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, number: int) -> type:
             return classes[number]
@@ -88,46 +133,15 @@ def read_result(folder: Path, classes: Sequence[type]) -> Any:
         return Unpickler(file).load()
 
 
-def spawn(fn: Callable[..., T], *args: Any, devices: int | None = None) -> T:
-    """Runs `fn(*args)` in one new process a device (all GPUs, else all cores), and returns rank 0's result.
-
-    `fn`, what it uses and its arguments are copied to the ranks. Your script is not run again, so it needs
-    no `__main__` guard. The first error of any rank is raised here. In a job that a launcher has started
-    already, `fn` runs on that job's ranks.
-    """
-    if not callable(fn):
-        raise InputError(f"spawn needs a function, but got {type(fn).__name__}. Write spawn(train, arg).")
-    env = read_rank_env()
-    if env.local_rank is not None or env.size > 1 or dist.is_initialized():
-        return _run_in_place(fn, args, devices)
-    with TemporaryDirectory(prefix="shardwise-") as name:
-        folder = Path(name)
-        classes = write_call(folder, fn, args)
-        failure = run_job(
-            "shardwise.launch.spawn_worker",
-            [name, *sys.argv],
-            {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)},
-            devices=devices,
-            seed=torch.initial_seed(),
-            config=RendezvousConfig(),
-        )
-        if failure is None:
-            result: T = read_result(folder, classes)
-            return result
-    if failure.signal is not None:
-        signal.raise_signal(
-            failure.signal
-        )  # The caller's own handler has its turn, now that no rank is left.
-    elif failure.error is not None:
-        failure.error.throw()
-    raise RankError(failure.cause.message)
-
-
-def _run_in_place(fn: Callable[..., T], args: tuple[Any, ...], devices: int | None) -> T:
+def _call_on_rank() -> None:
+    """What each rank executes: `python -m shardwise.launch.spawn FOLDER ARGV...`."""
+    folder, sys.argv = Path(sys.argv[1]), sys.argv[2:]
+    is_main = read_rank_env().rank == 0
+    fn, args, classes = _read_call(folder)
     result = fn(*args)
-    ranks = world()
-    if ranks.rank == 0 and devices not in (None, ranks.size):
-        message = f"spawn was asked for {devices} devices, but ran on the {ranks.size} of the job around it."
-        warnings.warn(message, ShardwiseWarning, stacklevel=3)
-    with ranks.timeout(FOREVER_SECONDS):
-        return ranks.run_on_rank0("the end of spawn", lambda: result)
+    if is_main:
+        _write_result(folder, result, classes)
+
+
+if __name__ == "__main__":
+    run_rank(_call_on_rank)

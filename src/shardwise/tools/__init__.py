@@ -1,1 +1,1 @@
-"""Commands that take over a user's script at its first Trainer."""
+"""The work of `plan`, `verify`, `compare` and `probe`, which take over a script at its first Trainer."""

@@ -1,4 +1,4 @@
-"""Runs the best candidates for real, to see which is fastest."""
+"""`compare`: timing the best layouts on the real model, to see which is fastest."""
 
 import os
 import time
@@ -14,7 +14,7 @@ import torch
 from shardwise.distributed.ranks import device, is_main
 from shardwise.distributed.world import World, world
 from shardwise.errors import NoFitError, ShardwiseError
-from shardwise.launch.failures import FAILED, show_note
+from shardwise.launch.failures import BAD_INPUT, FAILED, show_note
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.planning import choose_plan
 from shardwise.spec.plan import Plan
@@ -31,12 +31,16 @@ _SAMPLE_SECONDS = 0.05
 
 @dataclass(frozen=True)
 class Candidates:
+    """The plans to time, best predicted first."""
+
     plans: tuple[Plan, ...]
     on_gpus: bool
 
 
 @dataclass(frozen=True)
 class Trial:
+    """The measured step times of one plan, or why it failed."""
+
     plan: Plan | None
     """None for `nn.DataParallel`."""
     predicted_seconds: float | None
@@ -52,8 +56,8 @@ class Trial:
     def median_seconds(self) -> float:
         return median_seconds(self.step_seconds)
 
-    def over(self, other: "Trial") -> Ratio:
-        """`nn.DataParallel` runs once, after the layouts, so its ratio is not paired and has no interval."""
+    def relative_to(self, other: "Trial") -> Ratio:
+        """This step time over `other`'s. `nn.DataParallel` runs once, so its ratio has no interval."""
         if self.plan is None:
             return Ratio(self.median_seconds / other.median_seconds)
         return paired_ratio(self.step_seconds, other.step_seconds)
@@ -62,10 +66,10 @@ class Trial:
 def compare(
     script: str, args: Sequence[str], *, devices: int | None, top: int, steps: int, repeats: int
 ) -> tuple[int, list[Trial]]:
-    """An exit status, and a trial for each candidate.
+    """Times the `top` plans. Returns an exit status, and a trial for each.
 
     The candidates share the script's one model, so each turn builds a trainer and closes it. A failure can
-    leave the ranks in any state, so the turns after it get new ones.
+    leave the ranks in any state, so the turns after it run in new processes.
     """
     first_task = partial(_plan_and_try, top=top, steps=steps, repeats=repeats)
     status, results = take_over(first_task, script, args, devices=devices)
@@ -74,12 +78,12 @@ def compare(
     candidates, *outcomes = results
     plans, turns = candidates.plans, list[Trial]()
     waiting = _turn_order(plans, repeats)
-    while status <= 2:  # Higher ones are those of signals, such as Ctrl-C.
+    while status <= BAD_INPUT:  # Higher ones are those of signals, such as Ctrl-C.
         taken = [each for each in outcomes if isinstance(each, Trial)]
         turns, waiting = turns + taken, waiting[len(taken) :]
         if status != 0 and waiting:
             failed = waiting[0]
-            turns.append(Trial(failed, failed.step_seconds, failure=_failure(outcomes)))
+            turns.append(Trial(failed, failed.step_seconds, failure=_failure_message(outcomes)))
             waiting = [plan for plan in waiting if plan != failed]
         if not waiting:
             break
@@ -93,15 +97,17 @@ def compare(
         status, outcomes = take_over(task, script, args, devices=1)
         trial = Trial(None, plans[0].data_parallel_seconds)
         trials.append(
-            replace(trial, failure=_failure([])) if status else replace(trial, step_seconds=(outcomes[0],))
+            replace(trial, failure=_failure_message([]))
+            if status
+            else replace(trial, step_seconds=(outcomes[0],))
         )
     return (0 if fastest(trials) else FAILED), trials
 
 
 def fastest(trials: Sequence[Trial]) -> Trial | None:
-    """Among the layouts that ran."""
+    """The fastest of the layouts that ran. `nn.DataParallel` is only a baseline, and never wins."""
     ran = [trial for trial in trials if trial.plan and trial.step_seconds]
-    return min(ran, key=lambda trial: trial.over(ran[0]).value, default=None)
+    return min(ran, key=lambda trial: trial.relative_to(ran[0]).value, default=None)
 
 
 def try_plans(arguments: TrainerArguments, *, plans: Sequence[Plan], steps: int) -> Iterator[Trial | str]:
@@ -142,7 +148,8 @@ def _plan_and_try(arguments: TrainerArguments, *, top: int, steps: int, repeats:
 
 
 def _turn_order(plans: Sequence[Plan], repeats: int) -> list[Plan]:
-    return list(chain.from_iterable(islice(balanced_orders(plans), repeats if len(plans) > 1 else 1)))
+    """Each plan `repeats` times, in an order in which a steady drift of the machine's speed cancels."""
+    return list(chain.from_iterable(islice(balanced_orders(plans), repeats)))
 
 
 def _merged(turns: Sequence[Trial]) -> Trial:
@@ -153,19 +160,21 @@ def _merged(turns: Sequence[Trial]) -> Trial:
 
 
 def _time_steps(step: Callable[[], Any], ranks: World, samples: int) -> tuple[float, ...]:
-    def sample(repeats: int) -> float:
-        ranks.all_gather_object("compare", None)
+    """`samples` step times in seconds, each the slowest rank's."""
+
+    def sample(steps: int) -> float:
+        ranks.barrier("compare")
         start = time.perf_counter()
-        for _ in range(repeats):
+        for _ in range(steps):
             step()
         if ranks.device.type == "cuda":
             torch.cuda.synchronize()
-        return max(ranks.all_gather_object("compare", time.perf_counter() - start)) / repeats
+        return max(ranks.all_gather_object("compare", time.perf_counter() - start)) / steps
 
-    repeats = ceil(_SAMPLE_SECONDS / min(sample(1) for _ in range(_WARM_UP_STEPS)))
-    return tuple(sample(repeats) for _ in range(samples))
+    steps_per_sample = ceil(_SAMPLE_SECONDS / min(sample(1) for _ in range(_WARM_UP_STEPS)))
+    return tuple(sample(steps_per_sample) for _ in range(samples))
 
 
-def _failure(outcomes: Sequence[Any]) -> str:
-    said = outcomes[-1] if outcomes and isinstance(outcomes[-1], str) else ""
-    return said.partition("\n")[0] or "A rank failed. Its error is shown above."
+def _failure_message(outcomes: Sequence[Any]) -> str:
+    message = outcomes[-1] if outcomes and isinstance(outcomes[-1], str) else ""
+    return message.partition("\n")[0] or "A rank failed. Its error is shown above."

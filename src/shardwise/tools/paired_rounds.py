@@ -29,7 +29,7 @@ class Ratio:
 
     @property
     def margin(self) -> float:
-        """How far the interval reaches from the value, as a share of it."""
+        """How far the interval reaches from the value, as a fraction of it."""
         return self.high / self.value - 1
 
     def covers(self, value: float) -> bool:

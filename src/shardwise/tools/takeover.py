@@ -46,9 +46,9 @@ def run_taken_over(request: dict[str, Any], run: Callable[[], None]) -> None:
         sys.stdout.flush()
         os.dup2(2, 1)
     if not request["has_script"]:
-        _hand_back(task(), folder)
+        _write_results(task(), folder)
     else:
-        _at_first_trainer(lambda arguments: _hand_back(task(arguments), folder), run)
+        _at_first_trainer(lambda arguments: _write_results(task(arguments), folder), run)
 
 
 def _at_first_trainer(work: Callable[[Any], None], run: Callable[[], None]) -> None:
@@ -68,7 +68,7 @@ def _at_first_trainer(work: Callable[[Any], None], run: Callable[[], None]) -> N
     try:
         run()
     except (_Finished, Exception, SystemExit):
-        if not outcomes:  # Afterwards, these only come from the script's tidying up.
+        if not outcomes:  # Afterwards, these only come from the script's clean-up.
             raise
     finally:
         takeover.reset(token)
@@ -84,7 +84,7 @@ def _attempt(work: Callable[[Any], None], arguments: Any) -> Exception | None:
     return None
 
 
-def _hand_back(results: Iterator[Any], folder: Path) -> None:
+def _write_results(results: Iterator[Any], folder: Path) -> None:
     for number, result in enumerate(results):
         if is_main():
             partial = folder / "partial"

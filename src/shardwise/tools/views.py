@@ -46,9 +46,12 @@ def print_trials(trials: Sequence[Trial], winner: Trial | None) -> None:
         seconds = trial.median_seconds
         add_row(
             rows,
-            *(">" if trial is winner else "", trial.name, predicted, format_seconds(seconds)),
+            ">" if trial is winner else "",
+            trial.name,
+            predicted,
+            format_seconds(seconds),
             "" if trial.predicted_seconds is None else f"{trial.predicted_seconds / seconds - 1:+.0%}",
-            "1.00x" if trial is winner else trial.over(winner).text(),
+            "1.00x" if trial is winner else trial.relative_to(winner).text(),
             style="bold" if trial is winner else "",
         )
     console.print(rows)
@@ -59,5 +62,5 @@ def print_trials(trials: Sequence[Trial], winner: Trial | None) -> None:
             plain(f"Fastest: {winner.name}, at {format_seconds(winner.median_seconds)} a step.", "bold")
         )
         others = [trial for trial in trials if trial.plan and not trial.failure and trial is not winner]
-        if close := [trial.name for trial in others if trial.over(winner).covers(1)]:
+        if close := [trial.name for trial in others if trial.relative_to(winner).covers(1)]:
             console.print(plain(f"Not shown to be slower: {'; '.join(close)}. More --repeats may tell."))

@@ -1,4 +1,4 @@
-"""What the commands that work on the ranks and then report have in common."""
+"""What several commands share: their options, the checks of those, and running a task on the ranks."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,24 @@ import typer
 from shardwise.errors import InputError
 from shardwise.spec.precision import PRECISION_CHOICES, Precision
 
+Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A script that builds a Trainer.")]
+ScriptArgs = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")]
+Devices = Annotated[
+    int | None,
+    typer.Option("--devices", metavar="N", help="Devices on this host. Default: all GPUs, else all cores."),
+]
+Layout = Annotated[
+    str | None,
+    typer.Option("--layout", metavar="L", help="auto, a layout such as dp=2, or a plan file."),
+]
+Hosts = Annotated[int, typer.Option("--hosts", metavar="N", help="How many hosts run this command.")]
+HostRank = Annotated[
+    int | None, typer.Option("--host-rank", metavar="R", help="Which of them this is, from 0.")
+]
+Rendezvous = Annotated[
+    str | None,
+    typer.Option("--rendezvous", metavar="HOST:PORT", help="Host 0's address, and a free port on it."),
+]
 T = TypeVar("T")
 
 PrecisionOption = Annotated[
@@ -20,7 +38,7 @@ PrecisionOption = Annotated[
 def result_of(
     task: Callable[..., Iterator[T]], script: str | None, args: Sequence[str] = (), **launch: Any
 ) -> T:
-    """Ends the command if the ranks failed, or have nothing to show here."""
+    """Runs `task` on the ranks, and returns its result. Exits if they fail, or rank 0 is on another host."""
     from shardwise.tools.takeover import take_over
 
     status, results = take_over(task, script, args, **launch)
