@@ -44,14 +44,14 @@ def what_tp_leaves(name: str) -> str | None:
     """A split counts in full only if every rank runs its own share of the attention and of the MLP."""
     case = ARCHITECTURES[name]()
     tp_plan = splits_of(case, 2)
-    local = [pair for pair in tp_plan.pairs if pair.local and pair.rows]
+    local = [pair for pair in tp_plan.pairs if pair.local and pair.rowwise]
     operators = (operator or "" for _, operator in tp_plan.divided_operators)
     has_attention = bool(tp_plan.attentions) or any(word in each for each in operators for word in _ATTENTION)
-    kinds = {re.sub(r"\d+", "", pair.rows[0].layer) for pair in local}
+    kinds = {re.sub(r"\d+", "", pair.rowwise[0].layer) for pair in local}
     has_mlp = bool(tp_plan.experts) or len(kinds) + bool(tp_plan.attentions) > has_attention
     if has_attention and has_mlp:
         return None
-    if any(pair.rows and not pair.local for pair in tp_plan.pairs):
+    if any(pair.rowwise and not pair.local for pair in tp_plan.pairs):
         return "but each rank repeats the work between some split matrices"
     return "with no MLP to split" if has_attention else "with no attention to split"
 

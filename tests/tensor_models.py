@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from shardwise.analysis.tensor.find import plan_tensor_parallel
 from shardwise.analysis.tracer import trace
+from shardwise.model.probe import probing
 from shardwise.model.workload import Workload
 from tests.architectures import HEADS, WIDTH, Case, HandWrittenDecoder, text, token_loss
 
@@ -22,8 +23,8 @@ def workload_of(case, precision="fp32", device="cpu"):
 
 def splits_of(case, degree=2, *, skip_repeats=False, **settings):
     workload = workload_of(case, **settings)
-    with workload.probing():
-        traced = trace(workload, 2, skip_repeats)
+    with probing(workload) as probe:
+        traced = trace(probe, 2, skip_repeats)
     return plan_tensor_parallel(workload, traced, check_degree=degree)
 
 

@@ -10,7 +10,7 @@ import torch.utils.checkpoint
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as RunningNorm
 from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 __all__ = ["BatchNorm", "RunningNorm"]
 
@@ -21,6 +21,11 @@ class DispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping imports the compiler, which takes over a second.
+
+
+def is_active(mode_class: type[DispatchMode]) -> bool:
+    """Whether this thread is inside a dispatch mode of this class."""
+    return any(isinstance(mode, mode_class) for mode in _get_current_dispatch_mode_stack())
 
 
 @contextmanager
@@ -219,6 +224,15 @@ def abort_group(group: "torch.distributed.ProcessGroup") -> None:
 
 PICKLED_STORAGE = ("torch.storage", "_load_from_bytes")
 """The function that a pickled tensor names to rebuild its storage from what `torch.save` wrote."""
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The live dict of the buffers that a module registered itself."""
+    return module._buffers
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
 
 
 def has_gradient_hooks(parameter: torch.Tensor) -> bool:

@@ -11,7 +11,7 @@ from tests.tensor_models import decoder_of, splits_of, with_lora
 
 
 def forms(tp_plan):
-    return [pair.local for pair in tp_plan.pairs if pair.rows]
+    return [pair.local for pair in tp_plan.pairs if pair.rowwise]
 
 
 @pytest.mark.parametrize("block", tensor_models.LOCAL_BLOCKS)

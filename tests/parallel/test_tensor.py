@@ -220,7 +220,7 @@ def test_recompute_repeats_the_masks_and_whole_weights_stay_in_step(ranks, build
     def check():
         case = build()
         with split(case) as (_, tp_plan, _):
-            assert all(pair.local for pair in tp_plan.pairs if pair.rows)
+            assert all(pair.local for pair in tp_plan.pairs if pair.rowwise)
             torch.manual_seed(1)
             plain = gradients(case)
             stack = next(module for module in case.model.modules() if isinstance(module, nn.ModuleList))

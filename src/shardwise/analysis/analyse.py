@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
@@ -18,8 +18,11 @@ from shardwise.analysis.trace import Trace
 from shardwise.analysis.tracer import NeedsBackward, trace
 from shardwise.data.batch import count_rows
 from shardwise.errors import InputError
+from shardwise.integrations.transformers.models import can_generate
 from shardwise.model.optimizer import optimizer_refusals
 from shardwise.model.out_of_memory import is_out_of_memory, shortage_explained, unless_out_of_memory
+from shardwise.model.patching import override
+from shardwise.model.probe import Probe, probing
 from shardwise.model.workload import Workload
 from shardwise.spec.structure import Call, Cut, Structure
 
@@ -36,18 +39,27 @@ class ModelAnalysis:
     normalization: LossNormalization
     refusals: dict[str, str]
     notes: tuple[str, ...]
-    fused: bool = False
-    """The whole loss is one unit. See `Workload.fuse_units`."""
+    is_merged: bool = False
+    """The model cannot be taken apart, so `structure` has the whole loss as its only unit."""
+
+    def applied_to(self, workload: Workload) -> Workload:
+        """The workload with the units that `structure` describes."""
+        return workload.merged() if self.is_merged else workload
 
 
 def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
     """With `values=False`, nothing is checked numerically and repeated blocks run once."""
-    with shortage_explained(), workload.probing(), _generation_refused(workload.model):
+    with (
+        shortage_explained(workload.precision),
+        probing(workload) as probe,
+        _generation_refused(workload.model),
+    ):
         # One row is a poor sample, but where two do not fit in forward, training has only one.
-        trace_rows = partial(_trace, workload, skip_repeats=not values)
-        traced, refusals = unless_out_of_memory(partial(trace_rows, 2)) or trace_rows(1)
+        trace_rows = partial(_trace, probe, skip_repeats=not values)
+        probe, traced, refusals = unless_out_of_memory(partial(trace_rows, 2)) or trace_rows(1)
+        workload = probe.workload
         normalization = (
-            find_normalization(workload, _rows_to_check(workload, traced))
+            find_normalization(probe, _rows_to_check(workload, traced))
             if values
             else LossNormalization("rows")
         )
@@ -67,15 +79,15 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
     return ModelAnalysis(structure, traced, normalization, refusals, tuple(notes), workload.is_merged)
 
 
-def _trace(workload: Workload, rows: int, skip_repeats: bool) -> tuple[Trace, dict[str, str]]:
+def _trace(probe: Probe, rows: int, skip_repeats: bool) -> tuple[Probe, Trace, dict[str, str]]:
     why = "the loss calls none of the model's layers"
     try:
         try:
-            traced = trace(workload, rows, skip_repeats)
+            traced = trace(probe, rows, skip_repeats)
         except Exception as error:
             if not skip_repeats or is_out_of_memory(error):
                 raise
-            traced = trace(workload, rows)  # The glue reads something that the skipped blocks leave behind.
+            traced = trace(probe, rows)  # The glue reads something that the skipped blocks leave behind.
     except NeedsBackward:
         why = "the loss takes gradients itself, which needs the whole model and its graph in one place"
     else:
@@ -84,10 +96,10 @@ def _trace(workload: Workload, rows: int, skip_repeats: bool) -> tuple[Trace, di
                 "The loss does not depend on any trainable parameter. Look for a detach(), an item() or "
                 "a torch.no_grad() in it, and compute it from the `model` that it is given."
             )
-        if traced.calls and not workload.is_merged:
-            return traced, {}
-    workload.merge_units()
-    return trace(workload, rows), dict.fromkeys(("pp", "tp", "fsdp", "recompute"), why)
+        if traced.calls and not probe.workload.is_merged:
+            return probe, traced, {}
+    merged = probe.merged()
+    return merged, trace(merged, rows), dict.fromkeys(("pp", "tp", "fsdp", "recompute"), why)
 
 
 def _rows_to_check(workload: Workload, traced: Trace) -> int:
@@ -212,12 +224,7 @@ def _generation_refused(model: nn.Module) -> Iterator[None]:
             "`with trainer.gathered() as model:`, and put the result in the batch."
         )
 
-    generators = [module for module in model.modules() if hasattr(type(module), "generate")]
-    generators = [module for module in generators if "generate" not in vars(module)]
-    for module in generators:
-        vars(module)["generate"] = refuse
-    try:
+    with ExitStack() as undo:
+        for module in filter(can_generate, model.modules()):
+            override(undo, module, "generate", refuse, force=True)
         yield
-    finally:
-        for module in generators:
-            del vars(module)["generate"]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from math import isclose, isfinite
 from typing import Any, Literal
 
@@ -20,13 +21,15 @@ from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.tree import map_tensors
 from shardwise.errors import InputError
 from shardwise.model.intercept import UnitCall, intercepted
-from shardwise.model.modes import modes_kept
 from shardwise.model.out_of_memory import is_out_of_memory, unless_out_of_memory
+from shardwise.model.patching import modes_kept
+from shardwise.model.probe import Probe
 from shardwise.model.rng import fixed_randomness, seed_everything
 from shardwise.model.workload import Workload
 
 FEWEST_ROWS = 3
 """That have unequal slices."""
+_MOST_TRIES = 8
 _HOW_TO_SPLIT = (
     "If it is a mean over items that were not recognised, pass a count= function that counts them. To split "
     'it all the same, pass count="rows": each slice then has a loss of its own'
@@ -67,52 +70,68 @@ class _Slice:
 _Runner = Callable[..., _Slice]
 
 
-def find_normalization(workload: Workload, rows: int) -> LossNormalization:
-    """Tries unequal slices of `rows` rows of the example. Call it inside `workload.probing()`.
+def find_normalization(probe: Probe, rows: int) -> LossNormalization:
+    """Tries unequal slices of `rows` rows of the example.
 
     Short of memory it takes fewer rows. If the fewest that can tell do not fit, the batch is kept whole.
     """
-    with modes_kept(workload.model), exact_matmuls(), workload.zeros_disturbed():
+    workload = probe.workload
+    with modes_kept(workload.model), exact_matmuls(), probe.zeros_disturbed():
         for module in workload.model.modules():
             if isinstance(module, BatchNorm):  # It couples rows, and the plan speaks of that by itself.
                 module.eval()
         for size in dict.fromkeys((rows, FEWEST_ROWS)):
-            if normalization := unless_out_of_memory(partial(_check_exactly, workload, size)):
+            if normalization := unless_out_of_memory(partial(_check_exactly, probe, size)):
                 return normalization
-        return _unchecked(workload)
+        return _unchecked(probe)
 
 
-def _check_exactly(workload: Workload, rows: int) -> LossNormalization:
+def _check_exactly(probe: Probe, rows: int) -> LossNormalization:
     """In fp32, unless the model has weights or kernels that run only in 16 bits."""
-    is_half = workload.policy.half_dtype is not None
-    if not workload.has_16_bit_weights:
+    is_half = probe.workload.policy.half_dtype is not None
+    if not probe.has_16_bit_parameters:
         try:
-            with workload.in_fp32():
-                return _check(workload, partial(_run, workload, widen=is_half), rows)
+            with probe.in_fp32() as in_fp32:
+                return _check(in_fp32, partial(_run, in_fp32, widen=is_half), rows)
         except Exception as error:
             if not is_half or isinstance(error, InputError) or is_out_of_memory(error):
                 raise
-    return _check(workload, partial(_run, workload), rows)
+    return _check(probe, partial(_run, probe), rows)
 
 
-def _check(workload: Workload, run: _Runner, rows: int) -> LossNormalization:
-    tries = ((example, _run_slices(run, example, rows)) for example in workload.examples(rows))
-    example, slices = next((example, slices) for example, slices in tries if slices[0].is_finite)
-    normalization, batch = _judge(workload, *slices), slices[0].batch
+def _first_finite(
+    workload: Workload, run: _Runner, rows: int
+) -> tuple[Any, tuple[_Slice, list[_Slice], int]]:
+    for example in islice(workload.examples(rows), _MOST_TRIES):
+        slices = _run_slices(run, example, rows)
+        if slices[0].is_finite:
+            return example, slices
+    raise InputError(
+        "The loss or its gradient is not finite on the example's rows, so set-up cannot check that a "
+        "layout keeps the result. Look for NaN in the example and the parameters, or give an example "
+        "whose first rows have targets that count. Build a model that has no values yet under "
+        "shardwise.empty_weights()."
+    )
+
+
+def _check(probe: Probe, run: _Runner, rows: int) -> LossNormalization:
+    workload = probe.workload
+    example, slices = _first_finite(workload, run, rows)
+    normalization, batch = _judge(probe, *slices), slices[0].batch
     if (normalization.refusal or normalization.warning) and _is_random(run, batch):
         # Chance that comes from outside torch, such as masks drawn by numpy, is mostly off in eval mode.
         with modes_kept(workload.model):
             workload.model.eval()
             slices = _run_slices(run, example, rows)
             if slices[0].is_finite:
-                normalization = _judge(workload, *slices, can_check=not _is_random(run, batch))
+                normalization = _judge(probe, *slices, can_check=not _is_random(run, batch))
     return normalization
 
 
-def _unchecked(workload: Workload) -> LossNormalization:
+def _unchecked(probe: Probe) -> LossNormalization:
     """What one row shows, in the precision of training. Only a given `count` lets the batch be split."""
-    tries = (_run_slices(partial(_run, workload), example, 1) for example in workload.examples(1))
-    normalization = _judge(workload, *next(slices for slices in tries if slices[0].is_finite))
+    workload = probe.workload
+    normalization = _judge(probe, *_first_finite(workload, partial(_run, probe), 1)[1])
     why = "the device has no room to check that the losses of a batch's slices add up to the whole's"
     if workload.count is not None:
         return replace(normalization, warning=f"`count` is used unchecked: {why}.")
@@ -132,11 +151,12 @@ def given_count(count: Callable[[Any], Any], batch: Any) -> float:
 
 
 def _judge(
-    workload: Workload, whole: _Slice, parts: list[_Slice], min_rows: int, can_check: bool = True
+    probe: Probe, whole: _Slice, parts: list[_Slice], min_rows: int, can_check: bool = True
 ) -> LossNormalization:
+    workload = probe.workload
     sites = _terms(whole, parts)
     can_check = can_check and len(parts) > 1
-    tolerance = _tolerance(workload)
+    tolerance = _tolerance(probe)
 
     def holds(weights: Sequence[float] | None) -> bool:
         return not can_check or (
@@ -260,7 +280,8 @@ def _run_slices(run: _Runner, example: Any, rows: int) -> tuple[_Slice, list[_Sl
     return *run_all(max(rows, 5) if rows > 1 else 2, 2), 2
 
 
-def _run(workload: Workload, batch: Any, seed: int | None = None, *, widen: bool = False) -> _Slice:
+def _run(probe: Probe, batch: Any, seed: int | None = None, *, widen: bool = False) -> _Slice:
+    workload = probe.workload
     terms, tail = Terms(None), Tail()
 
     def around(call: UnitCall) -> Any:
@@ -271,9 +292,9 @@ def _run(workload: Workload, batch: Any, seed: int | None = None, *, widen: bool
 
     copy = map_tensors(Tensor.clone, batch)
     copy = to_device(map_tensors(widened, copy) if widen else copy, workload.device)
-    with forward_only(workload), fixed_randomness(), nullcontext() if workload.is_merged else tail.keeping():
+    with forward_only(probe), fixed_randomness(), nullcontext() if workload.is_merged else tail.keeping():
         if seed is not None:
-            seed_everything(workload.device, seed, even_if_steady=True)
+            seed_everything(workload.device, seed, even_if_fixed=True)
         types = fp32_operators(workload.device) if widen else nullcontext()
         with types, FusedAttention(), intercepted(workload.units, around), terms:
             loss, _ = workload.run(copy)
@@ -288,8 +309,9 @@ def _is_random(run: _Runner, batch: Any) -> bool:
     return not isclose(first, second, rel_tol=1e-6)
 
 
-def _tolerance(workload: Workload) -> float:
+def _tolerance(probe: Probe) -> float:
+    workload = probe.workload
     types = {weight.dtype for weight in workload.model.parameters() if weight.is_floating_point()}
-    if not workload.has_16_bit_weights and workload.policy.half_dtype is not None:
+    if not probe.has_16_bit_parameters and workload.policy.half_dtype is not None:
         types.add(workload.policy.half_dtype)
     return max(2e-5, 2 * max(torch.finfo(dtype).eps for dtype in types))

@@ -16,8 +16,10 @@ from shardwise.analysis.repeats import Repeats
 from shardwise.analysis.trace import Node, Trace, TracedCall, Value
 from shardwise.data.batch import count_rows
 from shardwise.data.tree import leaves, tensor_paths, tensors_in
+from shardwise.model.buffers import persistent_buffers
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.outline import first_places
+from shardwise.model.probe import Probe
 from shardwise.model.units import is_composite
 from shardwise.model.workload import Workload
 from shardwise.spec.structure import Slot
@@ -30,12 +32,13 @@ class NeedsBackward(Exception):
     """The loss itself asked for gradients."""
 
 
-def trace(workload: Workload, rows: int, skip_repeats: bool = False) -> Trace:
-    """Call it inside `workload.probing()`. No activation is kept, so it needs little memory."""
+def trace(probe: Probe, rows: int, skip_repeats: bool = False) -> Trace:
+    """Traces one forward on `rows` rows. No activation is kept, so it needs little memory."""
+    workload = probe.workload
     batch = workload.sample(rows)
     recorder = _Recorder(workload, count_rows(batch), skip_repeats)
     with (
-        forward_only(workload),
+        forward_only(probe),
         recorder.following_modules(),
         intercepted(workload.units, recorder.around),
         functions_intercepted(recorder.around_function),
@@ -49,19 +52,20 @@ def trace(workload: Workload, rows: int, skip_repeats: bool = False) -> Trace:
 
 
 @contextmanager
-def forward_only(workload: Workload) -> Iterator[None]:
+def forward_only(probe: Probe) -> Iterator[None]:
     """Builds the autograd graph without keeping its tensors, on weights that may be elsewhere."""
 
     def refuse(_: None) -> Tensor:
         raise NeedsBackward
 
+    workload = probe.workload
     with ExitStack() as stack:
         stack.enter_context(asserts_on_host(workload.device))
         if workload.is_merged:
-            stack.enter_context(workload.borrowed(workload.parameters))
+            stack.enter_context(probe.borrowed(workload.parameters))
         else:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse))
-        stack.enter_context(workload.lending())
+        stack.enter_context(probe.lending())
         yield
 
 
@@ -79,7 +83,7 @@ class _Recorder(DispatchMode):
         self._modules = [""]
         self._values = WeakIdKeyDictionary()  # Tensor -> Value
         self._sharers = WeakIdKeyDictionary()  # Storage -> its Values since the last write
-        self._buffers = _persistent_buffers(workload.model)
+        self._buffers = persistent_buffers(workload.model)
         self._buffer_names = {id(_storage(buffer)): name for name, buffer in self._buffers.items()}
         self._weight_names: dict[Tensor, str] = {
             parameter: name for name, parameter in workload.parameters.items()
@@ -206,7 +210,7 @@ class _Recorder(DispatchMode):
         return value
 
     def note_replaced_buffers(self) -> None:
-        for name, buffer in _persistent_buffers(self._model).items():
+        for name, buffer in persistent_buffers(self._model).items():
             if buffer is not self._buffers.get(name):
                 producer = self.value(buffer).producer
                 self.trace.changed_buffers[name] = producer.call if producer else None
@@ -275,15 +279,6 @@ class _HostReads(TorchFunctionMode):
 
 def _storage(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided and not tensor.is_nested else tensor
-
-
-def _persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    return {
-        f"{path}.{name}".lstrip("."): buffer
-        for path, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    }
 
 
 def _sources(values: list[Value], nodes: list[Node]) -> set[Value]:

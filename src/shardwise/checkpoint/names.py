@@ -6,6 +6,8 @@ from itertools import chain, islice
 
 from torch import Tensor, nn
 
+from shardwise.model.buffers import persistent_buffers
+
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _LISTED = 6
 
@@ -17,12 +19,7 @@ def plain_name(name: str) -> str:
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters and persistent buffers. A tied one appears under each of its names."""
-    buffers = (
-        (f"{path}.{name}".lstrip("."), buffer)
-        for path, module in model.named_modules(remove_duplicate=False)
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    )
+    buffers = persistent_buffers(model, remove_duplicate=False).items()
     return dict(chain(model.named_parameters(remove_duplicate=False), buffers))
 
 

@@ -11,19 +11,12 @@ from shardwise.checkpoint.plain_data import encode
 from shardwise.checkpoint.raw import DTYPES
 from shardwise.checkpoint.state import TrainingState
 from shardwise.model.local_shard import LocalShard
-from shardwise.model.optimizer import state_device
+from shardwise.model.optimizer import is_per_element, state_device
 from shardwise.model.placeholders import placeholder
 from shardwise.spec.shard import ShardSpec
 
 # These say how this process runs the update, not what the update is.
 _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-
-
-def scalar_keys(state: TrainingState) -> set[str]:
-    """State that is one number for a whole weight. Beside a scalar weight it would look per-element."""
-    shaped = (shard.tensor for shard in state.optimized if shard.tensor.ndim)
-    entries = (entry for tensor in shaped for entry in state.optimizer.state.get(tensor, {}).items())
-    return {"step"} | {key for key, value in entries if isinstance(value, Tensor) and not value.ndim}
 
 
 def split_state(state: TrainingState, scalars: set[str]) -> tuple[list[LocalShard], dict[str, Any]]:
@@ -37,7 +30,7 @@ def split_state(state: TrainingState, scalars: set[str]) -> tuple[list[LocalShar
             continue
         note = notes[name] = {"per_element": [], "whole": [], "other": {}}
         for key, value in entries.items():
-            if isinstance(value, Tensor) and value.shape == shard.tensor.shape and key not in scalars:
+            if is_per_element(key, value, shard.tensor.shape, scalars):
                 note["per_element"].append(key)
                 tensors.append(LocalShard(_key(name, key), shard.spec, value, True))
             elif isinstance(value, Tensor) and value.ndim:

@@ -17,6 +17,7 @@ from shardwise.checkpoint.storage import write_chunks
 from shardwise.distributed.world import FOREVER_SECONDS, World
 from shardwise.errors import CheckpointError, RankError
 from shardwise.model.local_shard import LocalShard
+from shardwise.model.optimizer import scalar_state_keys
 from shardwise.spec.shard import ShardSpec
 
 _Key = tuple[str, str, ShardSpec]
@@ -65,7 +66,7 @@ def save_state(path: str | os.PathLike[str], state: TrainingState, world: World,
             f"The ranks are saving to different folders: {sorted(set(paths))}. Give all the same."
         )
     save = _Save(staging.resolved(path), spread_writing(state, world), world)
-    scalars = set().union(*world.all_gather_object("save", optimizer_state.scalar_keys(state)))
+    scalars = set().union(*world.all_gather_object("save", scalar_state_keys(state.optimizer)))
     offers = world.run_on_all("save", lambda: save.offer(scalars))
     try:
         data_folder, plans = world.run_on_rank0("save", lambda: save.begin(offers, extra))

@@ -12,7 +12,8 @@ from shardwise.engine.optimizer import ShardedOptimizer
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.update import FIRST_LOSS_SCALE, Progress, Updater, UpdateRule
 from shardwise.model.optimizer import fused
-from shardwise.model.placeholders import replace_parameters, stand_ins_for_empty
+from shardwise.model.patching import replace_parameters
+from shardwise.model.placeholders import stand_ins_for_empty
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
 from shardwise.parallel import parameters
@@ -55,7 +56,7 @@ class Engine:
         self._settings = ExitStack()
         _replace_empty_weights(workload)
         self._settings.enter_context(workload.training_setup())
-        self._settings.enter_context(fused(workload.optimizer, workload.master_type))
+        self._settings.enter_context(fused(workload.optimizer, workload.policy.master_dtype))
         self._settings.enter_context(_frozen_in_compute_types(workload))
 
         self.parameters = parameters.Parameters(workload, structure, tp_plan, context)

@@ -12,7 +12,7 @@ from torch import Tensor
 from shardwise.engine.engine import Engine
 from shardwise.errors import InputError, NoFitError
 from shardwise.model.local_shard import LocalShard, take_shard
-from shardwise.model.modes import modes_kept
+from shardwise.model.patching import modes_kept
 from shardwise.parallel.full_tensor import ShardedTensors
 from shardwise.spec.plan import MemorySplit
 from shardwise.spec.quantities import format_bytes

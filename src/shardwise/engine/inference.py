@@ -25,7 +25,7 @@ from shardwise.engine.metrics import LossTotals
 from shardwise.errors import InputError
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.lending import lending
-from shardwise.model.modes import modes_kept
+from shardwise.model.patching import modes_kept
 from shardwise.model.rng import mix_seed, seed_everything
 from shardwise.model.workload import scalars
 from shardwise.parallel.context import ParallelContext

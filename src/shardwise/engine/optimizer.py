@@ -8,14 +8,11 @@ from torch.optim import Optimizer
 
 from shardwise.errors import InputError
 from shardwise.model.local_shard import LocalShard, take_shard
-from shardwise.model.optimizer import state_device
+from shardwise.model.optimizer import is_per_element, scalar_state_keys, state_device
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.full_tensor import ShardedTensors
 from shardwise.parallel.parameters import Parameters
 from shardwise.spec.shard import ShardSpec
-
-_SCALARS = ("step", "mu_product", "eta", "mu")
-"""One number for a whole weight, in torch's optimizers. Beside a scalar weight they look per-element."""
 
 
 class _Entries(NamedTuple):
@@ -71,13 +68,14 @@ class ShardedOptimizer:
 
     def close(self) -> None:
         """State that covers only a part of a weight is dropped."""
+        scalars = scalar_state_keys(self._optimizer)
         wholes = {shard.name: shard for shard in self._wholes}
         for shard in self.parts:
             state = self._optimizer.state.pop(shard.tensor, None)
             if state is not None and shard.spec.is_whole:
                 whole = wholes[shard.name]
                 if whole.tensor is not shard.tensor:  # It was the state of a master.
-                    shaped = (key for key, value in state.items() if _is_per_element(key, value, shard))
+                    shaped = (x for x in state if is_per_element(x, state[x], shard.spec.shape, scalars))
                     state |= {key: _shaped_like(whole, state[key]) for key in shaped}
                 self._optimizer.state[whole.tensor] = state
         for group, given in zip(self._optimizer.param_groups, self._groups, strict=False):
@@ -120,12 +118,13 @@ class ShardedOptimizer:
     def _take_state(
         self, label: str, sources: list[LocalShard]
     ) -> tuple[dict[str, _Entries], ShardedTensors]:
+        scalars = scalar_state_keys(self._optimizer)
         mine: dict[str, _Entries] = {}
         tensors: list[LocalShard] = []
         for shard in sources:
             entries = _Entries([], [], {})
             for key, value in self._optimizer.state.pop(shard.tensor, {}).items():
-                if not _is_per_element(key, value, shard):
+                if not is_per_element(key, value, shard.spec.shape, scalars):
                     entries.others[key] = value.cpu() if isinstance(value, Tensor) else value
                 elif value.is_meta:
                     entries.unfilled.append(key)
@@ -138,10 +137,6 @@ class ShardedOptimizer:
         return {name: x for each in everyone for name, x in each.items()}, ShardedTensors(
             label, self._context, tensors
         )
-
-
-def _is_per_element(key: str, value: object, shard: LocalShard) -> bool:
-    return isinstance(value, Tensor) and value.shape == shard.spec.shape and key not in _SCALARS
 
 
 def _shaped_like(target: LocalShard, whole: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise.data.tree import map_tensors, tensors_in
+from shardwise.integrations.transformers.models import is_transformers_module
 
 _WRITES = "_shardwise_writes"
 _OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
@@ -175,8 +176,8 @@ def was_made_by(parameter: Tensor, module: nn.Module) -> bool:
 
 
 def _may_lack_initialiser(module: nn.Module, parameter: Tensor) -> bool:
-    if type(module).__module__.startswith("transformers."):
-        return parameter.ndim < 2  # The model's _init_weights covers every matrix.
+    if is_transformers_module(module):
+        return parameter.ndim < 2
     return not any(hasattr(type(module), reset) for reset in RESETS)
 
 

@@ -1,7 +1,7 @@
 """Standing between a model's glue and its units for the length of one forward."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from shardwise._torch_compat import checkpoints_diverted
+from shardwise.model.patching import wrap_forward
 
 
 @dataclass
@@ -44,17 +45,7 @@ def intercepted(units: Mapping[str, nn.Module], around: Callable[[UnitCall], Any
         finally:
             inside_unit = False
 
-    own_forwards = {module: vars(module).get("forward") for module in units.values()}
-    with checkpoints_diverted(unless=lambda: inside_unit) as in_checkpoint:
+    with checkpoints_diverted(unless=lambda: inside_unit) as in_checkpoint, ExitStack() as undo:
         for name, module in units.items():
-            stand_in = partial(call, name, module, module.forward)
-            vars(stand_in)["__wrapped__"] = module.forward  # Some models inspect a layer's signature.
-            vars(module)["forward"] = stand_in
-        try:
-            yield
-        finally:
-            for module, forward in own_forwards.items():
-                if forward is None:
-                    del vars(module)["forward"]
-                else:
-                    vars(module)["forward"] = forward
+            wrap_forward(undo, module, partial(call, name, module), force=True)
+        yield

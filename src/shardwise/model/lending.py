@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch_compat import DispatchMode, functions_intercepted, is_operator, unobserved
 from shardwise.data.tree import map_tensors, tensors_in
+from shardwise.model.patching import set_data
 
 Fetch = Callable[[Tensor], Tensor]
 
@@ -57,13 +58,14 @@ class _Loans:
         for parameter in filter(self._lacks, tensors):
             with unobserved(), torch.inference_mode(False), torch.no_grad():
                 values = self._fetch(parameter)
-                self._placeholders[parameter], parameter.data = parameter.data, values
+                self._placeholders[parameter] = parameter.data
+                set_data(parameter, values)
             self._calls[-1].append(parameter)
 
     def end(self) -> None:
         for parameter in self._calls.pop():
             with unobserved():
-                parameter.data = self._placeholders.pop(parameter)
+                set_data(parameter, self._placeholders.pop(parameter))
 
     def end_all(self) -> None:
         while self._calls:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise.data.tree import tensors_in
 from shardwise.errors import InputError
 
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
+_SCALARS_BESIDE_STEP = {torch.optim.NAdam: ("mu_product",), torch.optim.ASGD: ("eta", "mu")}
 
 
 def optimized(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -64,6 +66,27 @@ def fused(optimizer: Optimizer, dtype_of: Callable[[Tensor], torch.dtype]) -> It
     finally:
         for group in groups:
             group["fused"] = None
+
+
+def scalar_state_keys(optimizer: Optimizer) -> set[str]:
+    """The keys of state that is one number for a whole parameter, such as Adam's "step".
+
+    Beside a 0-dim parameter such an entry looks per-element, so the other parameters' state decides.
+    """
+    known = (keys for kind, keys in _SCALARS_BESIDE_STEP.items() if isinstance(optimizer, kind))
+    states = (state for owner, state in optimizer.state.items() if isinstance(owner, Tensor) and owner.ndim)
+    seen = (key for state in states for key, x in state.items() if isinstance(x, Tensor) and not x.ndim)
+    return {"step"}.union(*known, seen)
+
+
+def is_per_element(key: str, value: object, shape: Sequence[int], scalar_keys: Container[str]) -> bool:
+    """Whether an entry of state has a number for each element of a parameter, and is sharded like it."""
+    return isinstance(value, Tensor) and value.shape == tuple(shape) and key not in scalar_keys
+
+
+def state_bytes(optimizer: Optimizer) -> int:
+    """The size of an optimizer's state, without its scalars."""
+    return sum(tensor.nbytes for tensor in tensors_in(list(optimizer.state.values())) if tensor.numel() > 1)
 
 
 def state_device(group: dict[str, Any], key: str, parameter: Tensor) -> torch.device:

@@ -8,6 +8,7 @@ from typing import TypeVar
 import torch
 
 from shardwise.errors import NoFitError
+from shardwise.spec.precision import POLICIES, Precision
 
 T = TypeVar("T")
 
@@ -28,14 +29,15 @@ def unless_out_of_memory(attempt: Callable[[], T]) -> T | None:
 
 
 @contextmanager
-def shortage_explained() -> Iterator[None]:
-    """For work that is already on the fewest rows."""
+def shortage_explained(precision: Precision) -> Iterator[None]:
+    """Turns an out-of-memory error into advice, for work that is already on the fewest rows."""
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        in_16_bits = ", precision='bf16'," if POLICIES[precision].half is None else ""
         raise NoFitError(
             "A device ran out of memory while it ran one layer on the fewest rows that the model accepts, "
-            "so the model cannot be measured. Use shorter rows, precision='bf16', or larger devices."
+            f"so the model cannot be measured. Use shorter rows{in_16_bits} or larger devices."
         ) from error

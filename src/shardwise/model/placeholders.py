@@ -1,7 +1,6 @@
 """Stand-ins for tensors that live elsewhere."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -25,14 +24,6 @@ def lacks_values(tensor: Tensor) -> bool:
         return True
     is_one_element = tensor.numel() > 0 and not any(tensor.stride()) and not is_fake(tensor)
     return is_one_element and bool(tensor[(0,) * tensor.ndim].isnan())
-
-
-def replace_parameters(model: nn.Module, replacements: Mapping[Any, Tensor]) -> None:
-    """Puts other parameter objects in the model. Ties hold."""
-    for module in model.modules():
-        for name, parameter in list(module._parameters.items()):
-            if parameter is not None and parameter in replacements:
-                setattr(module, name, replacements[parameter])
 
 
 def stand_ins_for_empty(model: nn.Module, device: torch.device) -> dict[Tensor, nn.Parameter]:

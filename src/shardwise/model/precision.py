@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from shardwise._torch_compat import RunningNorm
 from shardwise.errors import InputError
-from shardwise.model.patching import override
+from shardwise.integrations.transformers.models import expert_matrices
+from shardwise.model.patching import call_with_overrides, wrap_forward
 from shardwise.spec.precision import POLICIES, Precision
 
 HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -54,10 +55,8 @@ class PrecisionPolicy:
         """Adds to these modules the casts that the precision needs, and torch does not make."""
         with ExitStack() as undo:
             for module in nn.ModuleList(roots).modules():
-                if self.rules.autocast and (names := _expert_matrices(module)):
-                    forward = partial(_run_experts, module, names, module.forward)
-                    vars(forward)["__wrapped__"] = module.forward
-                    override(undo, module, "forward", forward)
+                if self.rules.autocast and (names := _matrices_to_autocast(module)):
+                    wrap_forward(undo, module, partial(_run_experts, module, names))
                 elif self.rules.casts_parameters and _is_layer(module):
                     undo.enter_context(module.register_forward_pre_hook(_cast_inputs, with_kwargs=True))
             yield
@@ -107,28 +106,18 @@ def _cast_inputs(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     return cast(args), {key: cast(value) for key, value in kwargs.items()}
 
 
-def _expert_matrices(module: nn.Module) -> list[str]:
-    """transformers' experts are 3-D parameters that go through `grouped_mm`, which autocast ignores."""
-    if not {"has_gate", "is_transposed"} <= vars(module).keys():
-        return []
-    parameters = module.named_parameters(recurse=False)
-    return [name for name, each in parameters if each.dim() == 3 and each.dtype in _AUTOCAST_SOURCES]
+def _matrices_to_autocast(module: nn.Module) -> list[str]:
+    return [name for name, each in expert_matrices(module).items() if each.dtype in _AUTOCAST_SOURCES]
 
 
 def _run_experts(
     module: nn.Module, names: list[str], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Casts the matrices as autocast would. The experts' own code casts its input to their type."""
-    attributes = vars(module)
-    before = {name: attributes[name] for name in names if name in attributes}
-    for name in names:
-        matrices = getattr(module, name)
-        device = matrices.device.type
-        is_cast = torch.is_autocast_enabled(device)
-        attributes[name] = matrices.to(torch.get_autocast_dtype(device)) if is_cast else matrices
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        for name in names:
-            del attributes[name]
-        attributes.update(before)
+    """Casts the matrices as autocast would. The experts' own code casts its input to their dtype."""
+    matrices = {name: _autocast(getattr(module, name)) for name in names}
+    return call_with_overrides(module, matrices, lambda: forward(*args, **kwargs))
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else tensor

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._torch_compat import DispatchMode
+from shardwise._torch_compat import DispatchMode, is_active
 from shardwise.data.rng_state import rng_state_kept, torch_generators
 
 _GOLDEN_RATIO = (sqrt(5) - 1) / 2
@@ -18,7 +18,6 @@ _DROPOUT_RATES = {"dropout_p", "dropout"}
 _UNTAGGED = {"_scaled_dot_product_flash_attention_backward", "_cudnn_rnn_backward"}
 """CUDA backwards that draw their forward's masks again."""
 _MASK = (1 << 64) - 1
-_steady = False
 
 
 class FixedRandomness(DispatchMode):
@@ -88,9 +87,10 @@ def seed_device(device: torch.device, seed: int) -> None:
         generator.manual_seed(seed)
 
 
-def seed_everything(device: torch.device, seed: int, *, even_if_steady: bool = False) -> None:
+def seed_everything(device: torch.device, seed: int, *, even_if_fixed: bool = False) -> None:
+    """Seeds torch, numpy and `random`. Inside `fixed_randomness` the last two restart from seed 0."""
     seed_device(device, seed)
-    host_seed = 0 if _steady and not even_if_steady else seed
+    host_seed = 0 if not even_if_fixed and is_active(FixedRandomness) else seed
     random.seed(host_seed)
     np.random.seed(host_seed & 0xFFFFFFFF)
 
@@ -101,12 +101,7 @@ def fixed_randomness() -> Iterator[None]:
 
     Dropout is off, and every row draws the same numbers from torch in any slice.
     """
-    global _steady
     host = torch.device("cpu")
-    was_steady, _steady = _steady, True
-    try:
-        with rng_state_kept(host), FixedRandomness():
-            seed_everything(host, 0)
-            yield
-    finally:
-        _steady = was_steady
+    with rng_state_kept(host), FixedRandomness():
+        seed_everything(host, 0)
+        yield

@@ -4,12 +4,15 @@ A *column* is a linear layer whose outputs are divided among the ranks, and a *r
 are. A *pair* is some columns, the rows that they feed, and the *interior* of operators in between.
 """
 
+import copy
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import accumulate
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from shardwise.model.patching import override
 from shardwise.spec.profile import Collective, TensorSplit
 from shardwise.spec.shard import ShardSpec
 
@@ -38,7 +41,7 @@ class Division:
             for start, size in zip(accumulate(self.sections, initial=0), self.sections, strict=False)
         )
 
-    def share(self, whole: Tensor, degree: int, index: int) -> Tensor:
+    def shard(self, whole: Tensor, degree: int, index: int) -> Tensor:
         """A copy of one rank's part of the last dimension."""
         return torch.cat([whole[..., start:stop] for start, stop in self.ranges(degree, index)], dim=-1)
 
@@ -47,7 +50,7 @@ class Division:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class SplitLinear:
     """A linear layer's part in a pair."""
 
     layer: str
@@ -60,7 +63,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Count:
+class SizeAttribute:
     """An integer attribute that must describe the local share, such as a number of heads."""
 
     module: str
@@ -70,7 +73,7 @@ class Count:
 
 
 @dataclass(frozen=True)
-class Part:
+class SplitParameter:
     """A weight that is divided along one dimension."""
 
     name: str
@@ -83,7 +86,7 @@ class Experts:
     """A module that holds both matrices of a pair itself. Its results on the ranks' shares add up."""
 
     module: str
-    parts: tuple[Part, ...]
+    parts: tuple[SplitParameter, ...]
     """Named within the module: the column, the row, then the column's bias."""
     biases: tuple[str, ...]
     """Whole weights that only the first rank adds."""
@@ -93,15 +96,26 @@ class Experts:
 class Pair:
     """Columns and rows are in the order of their calls. A lone head is a column without rows."""
 
-    columns: tuple[Matrix, ...]
-    rows: tuple[Matrix, ...]
+    colwise: tuple[SplitLinear, ...]
+    rowwise: tuple[SplitLinear, ...]
     local: bool
     """Each rank runs the interior on its own share. Otherwise the columns' outputs are gathered."""
-    counts: tuple[Count, ...] = ()
-    draws: bool = False
+    sizes: tuple[SizeAttribute, ...] = ()
+    uses_rng: bool = False
     """The interior draws random numbers."""
-    parts: tuple[Part, ...] = ()
+    parts: tuple[SplitParameter, ...] = ()
     """The interior's weights that run over heads or features, such as attention sinks."""
+
+    def set_local_sizes(self, undo: ExitStack, model: nn.Module, degree: int, index: int) -> None:
+        """Makes the model's head counts and sizes describe one rank's shard, until `undo` is closed."""
+        for size in self.sizes:
+            module, local = model.get_submodule(size.module), size.division.size(degree, index)
+            if len(size.path) == 1:
+                override(undo, module, size.path[0], local)
+            else:  # The config is shared with the rest of the model, so this module gets its own.
+                config = copy.copy(getattr(module, size.path[0]))
+                setattr(config, size.path[1], local)
+                override(undo, module, size.path[0], config)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from shardwise.model.buffers import persistent_buffers
+
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
@@ -80,14 +82,7 @@ def _is_callable(module: nn.Module) -> bool:
 
 
 def _has_state(module: nn.Module) -> bool:
-    return any(
-        any(parameter is not None for parameter in layer._parameters.values())
-        or any(
-            buffer is not None and name not in layer._non_persistent_buffers_set
-            for name, buffer in layer._buffers.items()
-        )
-        for layer in module.modules()
-    )
+    return next(module.parameters(), None) is not None or bool(persistent_buffers(module))
 
 
 def _build(module: nn.Module) -> object:

@@ -1,12 +1,12 @@
 """What every rank holds whole: the model's buffers, and the `frozen` modules."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._torch_compat import RunningNorm, version
+from shardwise.model.buffers import BufferRef, buffer_refs
 from shardwise.model.local_shard import LocalShard
 from shardwise.model.workload import Workload
 from shardwise.parallel.context import ParallelContext
@@ -16,28 +16,12 @@ from shardwise.spec.shard import ShardSpec
 from shardwise.spec.structure import Structure
 
 
-class _Home(NamedTuple):
-    """A model may replace a buffer, so it is looked up each time."""
-
-    module: nn.Module
-    key: str
-
-    @property
-    def tensor(self) -> Tensor:
-        buffer: Tensor = getattr(self.module, self.key)
-        return buffer
-
-
 class Buffers:
     def __init__(self, workload: Workload, structure: Structure, context: ParallelContext) -> None:
         self._workload = workload
         self._context = context
-        self._homes = _homes([workload.model])
-        self._stored = {
-            name: home
-            for name, home in self._homes.items()
-            if home.key not in home.module._non_persistent_buffers_set
-        }
+        self._homes = buffer_refs(workload.model)
+        self._stored = {name: home for name, home in self._homes.items() if home.is_persistent}
         self._statistics = [home for home in self._stored.values() if isinstance(home.module, RunningNorm)]
         self._others = {name: home for name, home in self._stored.items() if home not in self._statistics}
         self._writers = {
@@ -54,10 +38,10 @@ class Buffers:
         for name, home in self._homes.items():
             if home.tensor not in moved:  # A buffer that two modules share stays shared.
                 moved[home.tensor] = stored.get(name, home.tensor).to(context.device)
-            home.module._buffers[home.key] = moved[home.tensor]
-        homes = self._homes | {f"frozen.{name}": home for name, home in _homes([frozen]).items()}
+            home.set(moved[home.tensor])
+        homes = self._homes | {f"frozen.{name}": home for name, home in buffer_refs(frozen).items()}
         homes |= {
-            f"frozen.{path}.{key}": _Home(module, key)
+            f"frozen.{path}.{key}": BufferRef(module, key)
             for path, module in frozen.named_modules()
             for key, _ in module.named_parameters(recurse=False)
         }
@@ -95,7 +79,7 @@ class Buffers:
             (x for x, (was, count) in marks.items() if now[x][0] is not was or now[x][1] != count), None
         )
 
-    def _copy(self, label: str, homes: dict[str, _Home], sources: dict[str, int]) -> None:
+    def _copy(self, label: str, homes: dict[str, BufferRef], sources: dict[str, int]) -> None:
         context = self._context
         mine = {name: homes[name].tensor for name, rank in sources.items() if rank == context.world.rank}
         shards = (
@@ -109,13 +93,3 @@ class Buffers:
                     tensor.data.copy_(values)
                 else:
                     tensor.data = values
-
-
-def _homes(roots: Iterable[nn.Module]) -> dict[str, _Home]:
-    return {
-        f"{path}.{key}".lstrip("."): _Home(module, key)
-        for root in roots
-        for path, module in root.named_modules()
-        for key, buffer in module._buffers.items()
-        if buffer is not None
-    }

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch_compat import DispatchMode, fake_tensor_mode, is_fake
 from shardwise.data.tree import tensors_in
-from shardwise.model.placeholders import replace_parameters
+from shardwise.model.patching import replace_parameters
 from shardwise.model.workload import Workload
 
 # Autocast runs these in fp32 on CUDA, and leaves them in 16 bits on the CPU.

@@ -7,6 +7,7 @@ from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.data.batch import count_rows
 from shardwise.distributed.world import World
 from shardwise.model.out_of_memory import shortage_explained
+from shardwise.model.probe import Probe, probing
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
 from shardwise.profiling.cache import entry_name, read_costs, write_costs
@@ -53,14 +54,14 @@ def measure_profile(
     `pinned` says that the user chose the degrees. A slight model is then only counted: no time could change
     its plan by as much as taking that time costs.
     """
-    if analysis.fused and not workload.is_merged:
-        workload.merge_units()
+    workload = analysis.applied_to(workload)
     setting = world.all_gather_object("profile", device_name(world.device)), world.hosts, memory_limit_bytes
     name = entry_name(workload, analysis, tp_plan, setting) if cache and world.rank == 0 else None
     stored = read_costs(name) if name else None
-    with ExitStack() as stack, shortage_explained():
-        world.run_on_all("profile", lambda: stack.enter_context(workload.probing()))
-        piecewise = Piecewise(workload, analysis.structure)
+    with ExitStack() as stack, shortage_explained(workload.precision):
+        probes: list[Probe] = []
+        world.run_on_all("profile", lambda: probes.append(stack.enter_context(probing(workload))))
+        piecewise = Piecewise(probes[0], analysis.structure)
         costs = world.run_on_rank0("count the model", lambda: stored or _count(piecewise, analysis, tp_plan))
         is_untimed = pinned and _is_slight(costs, count_rows(workload.example))
         speeds: Speeds | None = (1.0,) * world.size

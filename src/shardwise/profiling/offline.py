@@ -13,6 +13,7 @@ from shardwise.analysis.tensor.find import plan_tensor_parallel
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.model.optimizer import optimizer_refusals
+from shardwise.model.probe import probing
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Count, Loss, Workload
 from shardwise.profiling.capacity import free_bytes
@@ -82,9 +83,9 @@ def _count(workload: Workload) -> tuple[ModelAnalysis, TensorParallelPlan, tuple
     with AsOnGpu():
         analysed = analyse(workload, values=False)
         assert analysed.trace is not None
-        tp_plan = plan_tensor_parallel(workload, analysed.trace, check_degree=None)
-        with workload.probing():
-            segments = count_segments(Piecewise(workload, analysed.structure), analysed.structure, tp_plan)
+        tp_plan = plan_tensor_parallel(analysed.applied_to(workload), analysed.trace, check_degree=None)
+        with probing(analysed.applied_to(workload)) as probe:
+            segments = count_segments(Piecewise(probe, analysed.structure), analysed.structure, tp_plan)
     return analysed, tp_plan, segments
 
 

@@ -21,6 +21,7 @@ from shardwise.data.tree import map_tensors, tensors_in, with_tensors
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.outline import first_places
+from shardwise.model.probe import Probe
 from shardwise.model.workload import Workload
 from shardwise.spec.structure import Structure
 
@@ -127,10 +128,11 @@ AnyMeter = TypeVar("AnyMeter", bound=Meter)
 
 
 class Piecewise:
-    """Runs passes of a workload. Make it and use it inside one `workload.probing()`."""
+    """Runs passes of a probe's workload."""
 
-    def __init__(self, workload: Workload, structure: Structure) -> None:
-        self.workload = workload
+    def __init__(self, probe: Probe, structure: Structure) -> None:
+        self.probe = probe
+        self.workload = workload = probe.workload
         self.calls = structure.calls
         self.parameters = workload.parameters
         self.shared_weights = [
@@ -181,7 +183,7 @@ class _Result:
 
 class _Pass:
     def __init__(self, owner: Piecewise, meter: Meter, backward: bool) -> None:
-        self._workload = owner.workload
+        self._probe, self._workload = owner.probe, owner.workload
         self._calls = owner.calls
         self._parameters = owner.parameters
         self._shared_weights = owner.shared_weights
@@ -209,7 +211,7 @@ class _Pass:
     def _run(self, batch: Any) -> None:
         workload = self._workload
         self._meter.rows = count_rows(batch)
-        with workload.borrowed(self._shared_weights), self._meter.watching():
+        with self._probe.borrowed(self._shared_weights), self._meter.watching():
             hooks = torch.autograd.graph.saved_tensors_hooks(self._save, itemgetter(0))
             with intercepted(workload.units, self._around), hooks:
                 self._meter.begin(Part(0, unit=False, backward=False))
@@ -239,7 +241,7 @@ class _Pass:
     def _run_unit(self, call: UnitCall, index: int) -> Any:
         anchor = self._anchor()
         call.inputs = loose(call.inputs, anchor)
-        with self._workload.borrowed(self._unit_weights[call.name]):
+        with self._probe.borrowed(self._unit_weights[call.name]):
             self._inside_unit = True
             self._meter.begin(Part(index, unit=True, backward=False))
             result = call.run()

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.data.tree import tensors_in
-from shardwise.model.optimizer import fused, twin_of
+from shardwise.model.optimizer import fused, state_bytes, twin_of
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.workload import Workload
 from shardwise.profiling.clock import seconds_of
@@ -30,11 +29,11 @@ class Update:
         self._device = workload.device
         self._optimizer = workload.optimizer
         self._defaults = defaults
-        with fused(workload.optimizer, workload.master_type):
+        with fused(workload.optimizer, workload.policy.master_dtype):
             groups = [dict(group) for group in workload.optimizer.param_groups]
         # Groups may differ, so each sample stands for an equal part of the trainable bytes.
         trained = [
-            (group, parameter.shape, workload.master_type(parameter))
+            (group, parameter.shape, workload.policy.master_dtype(parameter))
             for group in groups
             for parameter in group["params"]
             if parameter.requires_grad
@@ -66,13 +65,12 @@ class Update:
         twin = self._twin(shapes, copies=2)
         parameters = [parameter for group in twin.param_groups for parameter in group["params"]]
         few_bytes, more_bytes = _scratch_bytes(twin), _scratch_bytes(self._twin(shapes, copies=4))
-        state = [tensor for tensor in tensors_in(list(twin.state.values())) if tensor.numel() > 1]
         weight_bytes = sum(parameter.nbytes for parameter in parameters)
         all_at_once = more_bytes > 1.5 * few_bytes > 0
         at_once = 2 if all_at_once else 1  # One group's weights.
         return OptimizerCost(
             self._name,
-            state_ratio=sum(tensor.nbytes for tensor in state) / weight_bytes,
+            state_ratio=state_bytes(twin) / weight_bytes,
             scratch_ratio=round(few_bytes / (at_once * max(parameter.nbytes for parameter in parameters)), 1),
             updates_all_at_once=all_at_once,
         )

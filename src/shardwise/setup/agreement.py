@@ -1,5 +1,6 @@
 """Making one workload of what each rank was given, or saying how they differ."""
 
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
@@ -48,9 +49,8 @@ def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
                 )
     workload = built[0]
     if any(each != shapes[0] for each in shapes):  # Ranks that time unlike work would seem unequal.
-        workload.example = world.run_on_rank0(
-            "Trainer", lambda: to_device(workload.example, torch.device("cpu"))
-        )
+        example = world.run_on_rank0("Trainer", lambda: to_device(workload.example, torch.device("cpu")))
+        return replace(workload, example=example)
     return workload
 
 

@@ -133,7 +133,9 @@ def _study(
         tp_plan = (
             TensorParallelPlan()
             if tensor_degree == 1
-            else plan_tensor_parallel(workload, analysed.trace, check_degree=tensor_degree)
+            else plan_tensor_parallel(
+                analysed.applied_to(workload), analysed.trace, check_degree=tensor_degree
+            )
         )
         return replace(analysed, trace=None), tp_plan
 
@@ -141,13 +143,13 @@ def _study(
     if earlier and earlier.tp_plan == tp_plan:
         return earlier
     analysed = own[0] if own else analysed
-    with workload.training_setup(), fused(workload.optimizer, workload.master_type):
+    with workload.training_setup(), fused(workload.optimizer, workload.policy.master_dtype):
         profile, speeds = measure_profile(
             workload, analysed, tp_plan, ranks, arguments.memory_limit_bytes, cache=True
         )
     profile = replace(profile, keeps_average=arguments.ema is not None, compiled=arguments.compile)
     cluster = measure_cluster(ranks, speeds=speeds, profile=profile)
-    return Study(arguments, workload, analysed, tp_plan, profile, cluster)
+    return Study(arguments, analysed.applied_to(workload), analysed, tp_plan, profile, cluster)
 
 
 def _rehearsed_plan(found: Study, layout: str | os.PathLike[str] | Plan) -> Plan:

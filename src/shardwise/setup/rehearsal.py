@@ -13,6 +13,7 @@ from shardwise.data.batch import resize_rows, to_device
 from shardwise.data.tree import map_tensors
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.out_of_memory import is_out_of_memory, unless_out_of_memory
+from shardwise.model.probe import Probe, probing
 from shardwise.model.rng import fixed_randomness
 from shardwise.model.workload import Workload
 from shardwise.parallel.pipeline.boundary import Manifest
@@ -34,58 +35,59 @@ def failed_cut(workload: Workload, structure: Structure, stages: Sequence[Stage]
     starts = [stage.start for stage in stages[1:]]
     if not starts:
         return None
-    with workload.probing(), fixed_randomness():
+    with probing(workload) as probe, fixed_randomness():
         for rows in dict.fromkeys((_ROWS, structure.min_rows)):
-            failures = unless_out_of_memory(partial(_first_failure, workload, structure, starts, rows))
+            failures = unless_out_of_memory(partial(_first_failure, probe, structure, starts, rows))
             if failures is not None:
                 return next(iter(failures), None)
     return Failure(starts[0], "the device has no room for a trial run with a cut there")
 
 
-def _first_failure(workload: Workload, structure: Structure, starts: list[int], rows: int) -> list[Failure]:
+def _first_failure(probe: Probe, structure: Structure, starts: list[int], rows: int) -> list[Failure]:
     """The first cut that fails together with those before it, if any does."""
-    batches = (resize_rows(example, rows) for example in workload.examples(rows))
-    losses = ((batch, _loss(workload, structure, batch, [])) for batch in batches)
-    batch, plain = next((batch, loss) for batch, loss in losses if isfinite(loss))
-    fault_of = partial(_fault, workload, structure, batch, plain)
+    batches = (resize_rows(example, rows) for example in probe.workload.examples(rows))
+    losses = ((batch, _loss(probe, structure, batch, [])) for batch in batches)
+    batch, plain = next(((batch, loss) for batch, loss in losses if isfinite(loss)), (None, None))
+    if plain is None:
+        why = f"the loss is not finite on any {rows} rows of the example, so no trial run can check a cut"
+        return [Failure(starts[0], why)]
+    fault_of = partial(_fault, probe, structure, batch, plain)
     if not fault_of(starts):
         return []
     faults = ((start, fault_of(starts[: index + 1])) for index, start in enumerate(starts))
     return [next(Failure(start, fault) for start, fault in faults if fault)]
 
 
-def _fault(
-    workload: Workload, structure: Structure, batch: Any, plain: float, starts: list[int]
-) -> str | None:
+def _fault(probe: Probe, structure: Structure, batch: Any, plain: float, starts: list[int]) -> str | None:
     try:
-        loss = _loss(workload, structure, batch, starts)
+        loss = _loss(probe, structure, batch, starts)
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return f"a trial run with a cut there failed ({type(error).__name__}: {error!s:.200})"
-    if isclose(loss, plain, rel_tol=_TOLERANCE[workload.policy.rules.half], abs_tol=1e-6):
+    if isclose(loss, plain, rel_tol=_TOLERANCE[probe.workload.policy.rules.half], abs_tol=1e-6):
         return None
     return f"a trial run with a cut there gave the loss {loss:.6g}, not {plain:.6g}"
 
 
-def _loss(workload: Workload, structure: Structure, batch: Any, starts: list[int]) -> float:
+def _loss(probe: Probe, structure: Structure, batch: Any, starts: list[int]) -> float:
     message: tuple[Manifest, list[Tensor]] = Manifest(), []
     loss = None
     for start, stop in zip([0, *starts], [*starts, len(structure.calls)], strict=True):
-        replay = Replay(StageCalls(structure, start, stop), workload.device, *message)
-        loss = _run_stage(workload, batch, replay, CallOrder(structure))
+        replay = Replay(StageCalls(structure, start, stop), probe.workload.device, *message)
+        loss = _run_stage(probe, batch, replay, CallOrder(structure))
         manifest, tensors = replay.hand_on(stopped=loss is None) if stop < len(structure.calls) else message
         message = manifest, [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
     return torch.nan if loss is None else loss
 
 
-def _run_stage(workload: Workload, batch: Any, replay: Replay, order: CallOrder) -> float | None:
+def _run_stage(probe: Probe, batch: Any, replay: Replay, order: CallOrder) -> float | None:
     def around(call: UnitCall) -> Any:
         return replay.around(call, order.next(call.name), UnitCall.run)
 
-    batch = to_device(map_tensors(Tensor.clone, batch), workload.device)
+    batch = to_device(map_tensors(Tensor.clone, batch), probe.workload.device)
     try:
-        with forward_only(workload), fixed_randomness(), intercepted(workload.units, around):
-            return float(workload.run(batch)[0].detach())
+        with forward_only(probe), fixed_randomness(), intercepted(probe.workload.units, around):
+            return float(probe.workload.run(batch)[0].detach())
     except StageEnd:
         return None

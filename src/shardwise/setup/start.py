@@ -40,7 +40,12 @@ def start(arguments: TrainerArguments) -> tuple[Study, Engine]:
         scheduler = arguments.scheduler if arguments.scheduler_step == "update" else None
         try:
             return study, Engine(
-                *(workload, study.analysis, study.tp_plan, ParallelContext(ranks, plan, arguments.timeout)),
+                *(
+                    study.workload,
+                    study.analysis,
+                    study.tp_plan,
+                    ParallelContext(ranks, plan, arguments.timeout),
+                ),
                 UpdateRule(arguments.clip_norm, scheduler, arguments.ema),
                 seed=seed,
                 compile=arguments.compile,

@@ -139,7 +139,7 @@ def _reference(workload: Workload, host_seed: int = 0) -> Gradients:
         for parameter in roots.parameters():
             parameter.data = parameter.data.to(policy.compute_dtype(parameter))
         roots.to(workload.device)
-        seed_everything(workload.device, host_seed, even_if_steady=True)
+        seed_everything(workload.device, host_seed, even_if_fixed=True)
         loss, _ = workload.run(workload.sample(count_rows(workload.example)))
         (loss * scale).backward()
     gradients: dict[str, Tensor | None] = {}

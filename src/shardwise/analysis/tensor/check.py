@@ -11,7 +11,7 @@ from shardwise.analysis.tensor.layers import Linear
 from shardwise.analysis.tensor.regions import Region
 from shardwise.analysis.tensor.trials import HostCall, Noise, agree, tolerance_for
 from shardwise.data.tree import tensors_in
-from shardwise.model.patching import divide_counts, override
+from shardwise.model.patching import override
 from shardwise.model.tensor_parallel_plan import Division, Pair
 from shardwise.spec.precision import Precision
 
@@ -42,7 +42,7 @@ class Rehearsal:
             seen.surroundings.append(x.detach().clone())
             whole = self._fixed("column", len(seen.surroundings), (*x.shape[:-1], layer.outputs))
             whole = whole.requires_grad_().to(_result_dtype(x), copy=True)
-            return whole if division is None else division.share(whole, degree, index)
+            return whole if division is None else division.shard(whole, degree, index)
 
         def row(layer: Linear, /, *args: Tensor, **kwargs: Tensor) -> Tensor:
             (x,) = (*args, *kwargs.values())
@@ -51,16 +51,16 @@ class Rehearsal:
             return result.to(_result_dtype(x), copy=True)
 
         with ExitStack() as undo, torch.enable_grad():
-            for matrix, layer in zip(form.columns, self._region.columns, strict=True):
+            for matrix, layer in zip(form.colwise, self._region.columns, strict=True):
                 self._replace(undo, f"{layer.name}.forward", partial(column, layer, matrix.division))
             for layer in self._region.rows:
                 self._replace(undo, f"{layer.name}.forward", partial(row, layer))
             for name, values in self._parameters.items():
                 if (part := parts.get(name)) is not None:
-                    values = part.division.share(values.movedim(part.dim, -1), degree, index)
+                    values = part.division.shard(values.movedim(part.dim, -1), degree, index)
                     values = values.movedim(-1, part.dim).contiguous()
                 self._replace(undo, name, values)
-            divide_counts(undo, self._model, form, degree, index)
+            form.set_local_sizes(undo, self._model, degree, index)
             seen.results = tensors_in(self._call.run())
         return seen
 
@@ -73,7 +73,7 @@ class Rehearsal:
             if x.requires_grad:
                 whole = self._fixed("gradient", place, (*x.shape[:-1], sum(division.sections)))
                 outputs.append(x)
-                incoming.append(division.share(whole, degree, index).to(x.dtype))
+                incoming.append(division.shard(whole, degree, index).to(x.dtype))
         if not outputs:
             return []
         return list(torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True))
@@ -117,7 +117,7 @@ class PairTrial:
 def _first_right_form(
     rehearsal: Rehearsal, forms: list[Pair], degree: int, precision: Precision
 ) -> Pair | None:
-    division = forms[0].rows[0].division
+    division = forms[0].rowwise[0].division
     assert division is not None
     finest = division.grains
     if finest % degree:
@@ -125,7 +125,7 @@ def _first_right_form(
 
     def run_share(form: Pair, parts: int, index: int) -> Seen | None:
         seen = rehearsal.run(form, parts, index)
-        shares = [division.share(x, parts, index) for x in whole.row_inputs]
+        shares = [division.shard(x, parts, index) for x in whole.row_inputs]
         is_share = agree(seen.row_inputs, shares, tolerance) and _is_undisturbed(seen, whole, tolerance)
         return seen if is_share else None
 

@@ -19,7 +19,7 @@ from shardwise.analysis.tensor.trials import HostCall, Noise, agree, tolerance_f
 from shardwise.analysis.trace import Node, Trace, Value
 from shardwise.data.tree import tensors_in
 from shardwise.model.patching import override
-from shardwise.model.tensor_parallel_plan import Division, Experts, Part
+from shardwise.model.tensor_parallel_plan import Division, Experts, SplitParameter
 
 _ALIGNED_ITEMS = 8
 """Grouped products need rows of a multiple of 16 bytes."""
@@ -75,14 +75,14 @@ def _forms(module: str, shapes: dict[str, tuple[int, ...]]) -> Iterator[Experts]
         if outputs not in (width, 2 * width) or shapes[up][down_dim] != shapes[down][up_dim]:
             continue
         grains = width // gcd(width, _ALIGNED_ITEMS)
-        row = Part(down, most_dims + down_dim, Division((width,), grains))
+        row = SplitParameter(down, most_dims + down_dim, Division((width,), grains))
         choices = [(True, False) if shapes[name][-1] == outputs else (False,) for name in biases]
         layouts = dict.fromkeys([(width,) * (outputs // width), (outputs,)]) if grains > 1 else {}
         for sections, is_divided in product(layouts, product(*choices)):
             division = Division(sections, grains)
             inner = [name for name, chosen in zip(biases, is_divided, strict=True) if chosen]
-            parts = Part(up, most_dims + up_dim, division), row
-            parts_of_biases = (Part(name, most_dims - 2, division) for name in inner)
+            parts = SplitParameter(up, most_dims + up_dim, division), row
+            parts_of_biases = (SplitParameter(name, most_dims - 2, division) for name in inner)
             yield Experts(module, (*parts, *parts_of_biases), tuple(x for x in biases if x not in inner))
 
 

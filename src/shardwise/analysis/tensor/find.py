@@ -14,7 +14,7 @@ from shardwise.analysis.tensor.plan_builder import PlanBuilder, moved
 from shardwise.analysis.tensor.regions import Locality, Region, find_regions, judge_locality
 from shardwise.analysis.tensor.trials import run_trials
 from shardwise.analysis.trace import Trace
-from shardwise.model.tensor_parallel_plan import Division, Experts, Matrix, Pair, TensorParallelPlan
+from shardwise.model.tensor_parallel_plan import Division, Experts, Pair, SplitLinear, TensorParallelPlan
 from shardwise.model.workload import Workload
 
 _NOTABLE_SHARE = 0.05
@@ -130,7 +130,7 @@ def plan_tensor_parallel(workload: Workload, trace: Trace, *, check_degree: int 
     for name in embeddings:
         tally.add_embedding(name)
     for head in lone:
-        tally.add_pair(Pair((Matrix(head.name, False, Division.plain(head.outputs)),), (), local=False))
+        tally.add_pair(Pair((SplitLinear(head.name, False, Division.plain(head.outputs)),), (), local=False))
     notes = (*gathered_notes(obstacles), *whole_notes(layers, tally.divisions))
     return tally.tp_plan(notes)
 
@@ -185,7 +185,7 @@ def _kind(region: Region, locality: Locality, layers: Layers) -> object:
     return (
         type(layers.modules[host]),
         tuple(
-            (matrix.layer.removeprefix(host), matrix.input_group) for matrix in gathered_form(region).columns
+            (matrix.layer.removeprefix(host), matrix.input_group) for matrix in gathered_form(region).colwise
         ),
         tuple(sorted(name.removeprefix(host) for name in locality.inner_weights)),
         tuple((layer.name.removeprefix(host), layer.inputs, layer.outputs) for layer in region.layers),
@@ -199,5 +199,5 @@ def _kind(region: Region, locality: Locality, layers: Layers) -> object:
 def _counts_hold(pair: Pair, layers: Layers) -> bool:
     return all(
         read_count(layers.modules[count.module], count.path) == count.division.sections[0]
-        for count in pair.counts
+        for count in pair.sizes
     )

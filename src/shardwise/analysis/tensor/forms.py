@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.analysis.tensor.layers import Layers, Linear, within
 from shardwise.analysis.tensor.regions import Locality, Region
-from shardwise.model.tensor_parallel_plan import Count, Division, Matrix, Pair, Part
+from shardwise.model.tensor_parallel_plan import Division, Pair, SizeAttribute, SplitLinear, SplitParameter
 
 _MOST_FORMS = 96
 _MOST_PARTS = 4
@@ -19,7 +19,7 @@ _MOST_PARTS = 4
 def gathered_form(region: Region) -> Pair:
     """Both matrices are divided, and the interior runs whole. This is right for any interior."""
     columns = _columns(region, {column.outputs: Division.plain(column.outputs) for column in region.columns})
-    rows = tuple(Matrix(row.name, row.transposed, Division.plain(row.inputs)) for row in region.rows)
+    rows = tuple(SplitLinear(row.name, row.transposed, Division.plain(row.inputs)) for row in region.rows)
     return Pair(columns, rows, local=False)
 
 
@@ -27,7 +27,9 @@ def local_forms(region: Region, layers: Layers, locality: Locality) -> list[Pair
     grains = region.heads.grains if region.heads else region.width
     widths = sorted({column.outputs for column in region.columns})
     layouts = list(product(*(_layouts(width, region, grains) for width in widths)))
-    rows = tuple(Matrix(row.name, row.transposed, Division((row.inputs,), grains)) for row in region.rows)
+    rows = tuple(
+        SplitLinear(row.name, row.transposed, Division((row.inputs,), grains)) for row in region.rows
+    )
     inner = sorted(locality.inner_weights)
     forms = (
         Pair(columns, rows, True, counts, locality.draws, tuple(part for part in parts if part))
@@ -48,7 +50,7 @@ def read_count(module: nn.Module, path: tuple[str, ...]) -> Any:
     return found
 
 
-def _columns(region: Region, divisions: Mapping[int, Division | None]) -> tuple[Matrix, ...]:
+def _columns(region: Region, divisions: Mapping[int, Division | None]) -> tuple[SplitLinear, ...]:
     def group(column: Linear) -> int:
         source = column.uses[0].source
         sharers = [
@@ -59,7 +61,7 @@ def _columns(region: Region, divisions: Mapping[int, Division | None]) -> tuple[
         return region.columns.index(sharers[0])
 
     return tuple(
-        Matrix(column.name, column.transposed, divisions[column.outputs], group(column))
+        SplitLinear(column.name, column.transposed, divisions[column.outputs], group(column))
         for column in region.columns
     )
 
@@ -81,7 +83,9 @@ def _layouts(width: int, region: Region, grains: int) -> list[Division | None]:
     return [Division(sections, grains) for sections in dict.fromkeys(possible)]
 
 
-def _parts(name: str, columns: tuple[Matrix, ...], region: Region, layers: Layers) -> list[Part | None]:
+def _parts(
+    name: str, columns: tuple[SplitLinear, ...], region: Region, layers: Layers
+) -> list[SplitParameter | None]:
     """How a weight of the interior may be dealt out. None keeps it whole on every rank."""
     heads, shape = region.heads, layers.parameters[name].shape
     divisions = [column.division for column in columns if column.division is not None]
@@ -90,13 +94,13 @@ def _parts(name: str, columns: tuple[Matrix, ...], region: Region, layers: Layer
     divisions += [Division((size,), grains) for size in (region.width, *counts) if size % grains == 0]
     by_size = {sum(division.sections): division for division in reversed(divisions)}
     is_private = all(within(reader, region.host) for reader in layers.shape_readers.get(name, ()))
-    parts = [Part(name, dim, by_size[size]) for dim, size in enumerate(shape) if size in by_size]
+    parts = [SplitParameter(name, dim, by_size[size]) for dim, size in enumerate(shape) if size in by_size]
     if not (is_private and within(name, region.host)):
         return [None]
     return [None, *parts] if heads and shape == (heads.size,) else [*parts, None]
 
 
-def _count_choices(region: Region, layers: Layers, grains: int) -> Iterator[tuple[Count, ...]]:
+def _count_choices(region: Region, layers: Layers, grains: int) -> Iterator[tuple[SizeAttribute, ...]]:
     """Sets of attributes to divide: those named like head counts, then ever more changes to that guess."""
     candidates = list(_candidates(region, layers, grains))
     guess = {count for count in candidates if _is_named_like_heads(count, region)}
@@ -105,7 +109,7 @@ def _count_choices(region: Region, layers: Layers, grains: int) -> Iterator[tupl
             yield tuple(count for count in candidates if (count in guess) != (count in changed))
 
 
-def _candidates(region: Region, layers: Layers, grains: int) -> Iterator[Count]:
+def _candidates(region: Region, layers: Layers, grains: int) -> Iterator[SizeAttribute]:
     sizes = {region.width} | {column.outputs for column in region.columns}
     if heads := region.heads:
         sizes |= {heads.query, heads.key_value, heads.key_value * heads.size}
@@ -117,7 +121,7 @@ def _candidates(region: Region, layers: Layers, grains: int) -> Iterator[Count]:
             for path in _attribute_paths(module, mentioned):
                 value = read_count(module, path)
                 if type(value) is int and value in sizes and value % grains == 0:
-                    count = Count(name, path, Division((value,), grains))
+                    count = SizeAttribute(name, path, Division((value,), grains))
                     if path[-1] in mentioned or _is_named_like_heads(count, region):
                         yield count
 
@@ -129,7 +133,7 @@ def _attribute_paths(module: nn.Module, mentioned: tuple[str, ...]) -> Iterator[
             yield from ((name, inner) for inner in mentioned if not inner.startswith("_"))
 
 
-def _is_named_like_heads(count: Count, region: Region) -> bool:
+def _is_named_like_heads(count: SizeAttribute, region: Region) -> bool:
     """Only orders the search. A count that the check's batch never reads is then divided all the same."""
     name, value, heads = count.path[-1].lower(), count.division.sections[0], region.heads
     if heads is None or "dim" in name or "size" in name:

@@ -39,13 +39,13 @@ class PlanBuilder:
     def add_pair(self, pair: Pair, interior: Iterable[Node] = (), inner_weights: Iterable[str] = ()) -> None:
         self._divided.update(interior)
         self._price_pair(pair)
-        names = [matrix.layer for matrix in pair.columns + pair.rows]
+        names = [matrix.layer for matrix in pair.colwise + pair.rowwise]
         for old, new in self._copies(names):
             copy = moved(pair, old, new)
             self._pairs.append(copy)
             self.divisions |= {part.name: (part.dim, part.division) for part in copy.parts}
             self._partial |= {renamed(name, old, new) for name in inner_weights} - self.divisions.keys()
-            for column in copy.columns:
+            for column in copy.colwise:
                 for attribute, parameter in self._layers.own_weights(column.layer).items():
                     if column.division is None:
                         self._partial.add(parameter)
@@ -54,7 +54,7 @@ class PlanBuilder:
                             int(column.transposed and attribute == "weight"),
                             column.division,
                         )
-            for row in copy.rows:
+            for row in copy.rowwise:
                 assert row.division is not None
                 parameter = self._layers.own_weights(row.layer)["weight"]
                 self.divisions[parameter] = int(not row.transposed), row.division
@@ -135,7 +135,7 @@ class PlanBuilder:
 
     def _price_pair(self, pair: Pair) -> None:
         groups: set[int] = set()
-        for column in pair.columns:
+        for column in pair.colwise:
             layer = self._layer(column.layer, divided=column.division is not None)
             for source, product in layer.uses:
                 if source.requires_grad and column.input_group not in groups:
@@ -143,7 +143,7 @@ class PlanBuilder:
                 if not pair.local:
                     self._exchange(product, "all_gather", prod(product.outputs[0].shape), backward=False)
             groups.add(column.input_group)
-        for row in pair.rows:
+        for row in pair.rowwise:
             for source, product in self._layer(row.layer, divided=True).uses:
                 self._exchange(product, "all_reduce", prod(product.outputs[0].shape), backward=False)
                 if source.requires_grad and not pair.local:
@@ -201,9 +201,9 @@ def moved(pair: Pair, old: str, new: str) -> Pair:
     """The same pair in the module `new`, which is built like `old`."""
     return replace(
         pair,
-        columns=tuple(replace(each, layer=renamed(each.layer, old, new)) for each in pair.columns),
-        rows=tuple(replace(each, layer=renamed(each.layer, old, new)) for each in pair.rows),
-        counts=tuple(replace(each, module=renamed(each.module, old, new)) for each in pair.counts),
+        colwise=tuple(replace(each, layer=renamed(each.layer, old, new)) for each in pair.colwise),
+        rowwise=tuple(replace(each, layer=renamed(each.layer, old, new)) for each in pair.rowwise),
+        sizes=tuple(replace(each, module=renamed(each.module, old, new)) for each in pair.sizes),
         parts=tuple(replace(each, name=renamed(each.name, old, new)) for each in pair.parts),
     )
 

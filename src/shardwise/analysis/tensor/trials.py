@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial
 from math import prod
 from typing import Any, Protocol
 
@@ -21,7 +21,8 @@ from shardwise.analysis.device_asserts import asserts_on_host
 from shardwise.analysis.trace import Trace
 from shardwise.data.tree import tensors_in
 from shardwise.model.out_of_memory import unless_out_of_memory
-from shardwise.model.patching import override
+from shardwise.model.patching import wrap_forward
+from shardwise.model.probe import probing
 from shardwise.model.rng import fixed_randomness
 from shardwise.model.workload import Workload
 from shardwise.spec.precision import POLICIES, Precision
@@ -122,8 +123,7 @@ def _run_trials(workload: Workload, trace: Trace, trials: Sequence[Trial], degre
         if waiting:
             with ExitStack() as undo, suppress(_Done):
                 for name in waiting:
-                    host = model.get_submodule(name)
-                    override(undo, host, "forward", wraps(host.forward)(partial(enter, name, host.forward)))
+                    wrap_forward(undo, model.get_submodule(name), partial(enter, name))
                 run_loss()
         for trial in by_loss + [trial for own in waiting.values() for trial in own]:
             trial.attempt(HostCall(workload, run_loss, ((), {})), noise, degree)
@@ -136,9 +136,9 @@ def _repeatable(workload: Workload, trace: Trace) -> Iterator[None]:
     torch.backends.mha.set_fastpath_enabled(False)
     try:
         with (
-            workload.probing(),
+            probing(workload) as probe,
             asserts_on_host(workload.device),
-            workload.lending(),
+            probe.lending(),
             fixed_randomness() if any(node.random for node in trace.nodes) else nullcontext(),
             checkpoints_diverted(unless=lambda: False),
             torch.no_grad(),

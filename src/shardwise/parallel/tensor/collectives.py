@@ -66,14 +66,14 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.division.share(gradient, ctx.group.size, ctx.group.rank), None, None
+        return ctx.division.shard(gradient, ctx.group.size, ctx.group.rank), None, None
 
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, division: Division, group: Group) -> Tensor:
         ctx.division, ctx.group = division, group
-        return division.share(whole, group.size, group.rank)
+        return division.shard(whole, group.size, group.rank)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -14,7 +14,7 @@ from shardwise.data.tree import map_tensors
 from shardwise.distributed.groups import Group
 from shardwise.model.patching import override
 from shardwise.model.rng import mix_seed
-from shardwise.model.tensor_parallel_plan import Division, Experts, Matrix
+from shardwise.model.tensor_parallel_plan import Division, Experts, SplitLinear
 from shardwise.parallel.tensor.collectives import copy_to_tp, gather_from_tp, reduce_from_tp, scatter_to_tp
 
 
@@ -61,7 +61,7 @@ class SharedInput:
 @dataclass(eq=False)
 class ColwiseLinear:
     layer: Any
-    matrix: Matrix
+    matrix: SplitLinear
     group: Group
     local: bool
     shared: SharedInput
@@ -84,7 +84,7 @@ class ColwiseLinear:
 @dataclass(eq=False)
 class RowwiseLinear:
     layer: Any
-    matrix: Matrix
+    matrix: SplitLinear
     group: Group
     local: bool
     closes: TensorParallelRNG | None
@@ -148,6 +148,6 @@ class VocabParallelEmbedding(TorchFunctionMode):
         return reduce_from_tp(found.masked_fill(elsewhere[..., None], 0), self._group)
 
 
-def _weight(layer: Any, matrix: Matrix) -> Tensor:
+def _weight(layer: Any, matrix: SplitLinear) -> Tensor:
     weight: Tensor = layer.weight
     return weight.T if matrix.transposed else weight

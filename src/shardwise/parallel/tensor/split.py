@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from shardwise.distributed.groups import Group
-from shardwise.model.patching import divide_counts, override
+from shardwise.model.patching import override
 from shardwise.model.tensor_parallel_plan import Pair, TensorParallelPlan
 from shardwise.parallel.tensor.attention import ParallelAttention
 from shardwise.parallel.tensor.layers import (
@@ -53,19 +53,19 @@ def split_layers(model: nn.Module, tp_plan: TensorParallelPlan, group: Group) ->
 
 
 def _split_pair(undo: ExitStack, model: nn.Module, pair: Pair, group: Group) -> None:
-    divide_counts(undo, model, pair, group.size, group.rank)
-    draws = TensorParallelRNG(group.rank) if pair.draws else None
+    pair.set_local_sizes(undo, model, group.size, group.rank)
+    draws = TensorParallelRNG(group.rank) if pair.uses_rng else None
     inputs: dict[int, SharedInput] = defaultdict(SharedInput)
-    for matrix in pair.columns:
+    for matrix in pair.colwise:
         layer = model.get_submodule(matrix.layer)
-        sharers = [other for other in pair.columns if other.input_group == matrix.input_group]
+        sharers = [other for other in pair.colwise if other.input_group == matrix.input_group]
         first, last = matrix is sharers[0], matrix is sharers[-1]
-        opens = draws if matrix is pair.columns[-1] else None
+        opens = draws if matrix is pair.colwise[-1] else None
         column = ColwiseLinear(
             layer, matrix, group, pair.local, inputs[matrix.input_group], first, last, opens
         )
         override(undo, layer, "forward", column.forward)
-    for matrix in pair.rows:
+    for matrix in pair.rowwise:
         layer = model.get_submodule(matrix.layer)
-        closes = draws if matrix is pair.rows[-1] else None
+        closes = draws if matrix is pair.rowwise[-1] else None
         override(undo, layer, "forward", RowwiseLinear(layer, matrix, group, pair.local, closes).forward)

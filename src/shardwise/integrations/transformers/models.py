@@ -1,0 +1,46 @@
+"""What is particular to transformers' models. They are recognised without importing transformers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+
+
+def find_configs(model: nn.Module) -> list[Any]:
+    """The distinct `config` objects of a model and its submodules."""
+    configs = (vars(module).get("config") for module in model.modules())
+    return list({id(config): config for config in configs if config is not None}.values())
+
+
+@contextmanager
+def kv_cache_off(configs: Sequence[Any]) -> Iterator[None]:
+    """Turns off the key/value cache, which training fills and never reads."""
+    caching = [config for config in configs if getattr(config, "use_cache", None) is True]
+    for config in caching:
+        config.use_cache = False
+    try:
+        yield
+    finally:
+        for config in caching:
+            config.use_cache = True
+
+
+def expert_matrices(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The 3-D parameters of a mixture-of-experts module, by name. Empty for any other module.
+
+    They go through `grouped_mm`, which autocast ignores.
+    """
+    if not {"has_gate", "is_transposed"} <= vars(module).keys():
+        return {}
+    return {name: each for name, each in module.named_parameters(recurse=False) if each.dim() == 3}
+
+
+def is_transformers_module(module: nn.Module) -> bool:
+    """Whether transformers defines its class. Its model's `_init_weights` then initialises its matrices."""
+    return type(module).__module__.startswith("transformers.")
+
+
+def can_generate(module: nn.Module) -> bool:
+    """Whether it has the `generate` of its class, as language models do."""
+    return hasattr(type(module), "generate") and "generate" not in vars(module)

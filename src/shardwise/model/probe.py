@@ -1,0 +1,151 @@
+"""`Probe`: trial runs of a workload during set-up, on a device that may not hold all its parameters.
+
+A parameter that is on another device, in another dtype or on the meta device becomes a placeholder. It gets
+values on the device only while something reads it: for a block of code (`borrowed`) or a call (`lending`).
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch_compat import own_buffers
+from shardwise.data.rng_state import rng_state_kept
+from shardwise.errors import InputError
+from shardwise.model.buffers import buffer_refs
+from shardwise.model.lending import lending
+from shardwise.model.patching import swap_data, swap_parameters
+from shardwise.model.placeholders import lacks_values, placeholder, stand_ins_for_empty
+from shardwise.model.precision import HALF_DTYPES
+from shardwise.model.workload import Workload
+
+
+class Probe:
+    """A workload that can run on its device. `probing` makes one, which is valid inside that block."""
+
+    def __init__(self, workload: Workload, offloaded: dict[Tensor, Tensor]) -> None:
+        self.workload = workload
+        self._offloaded = offloaded
+        """Each parameter that is a placeholder now, with its data."""
+
+    def merged(self) -> "Probe":
+        """A probe of `workload.merged()`, on the same parameters."""
+        return Probe(self.workload.merged(), self._offloaded)
+
+    @contextmanager
+    def borrowed(self, names: Iterable[str]) -> Iterator[None]:
+        """Inside, these parameters have values on the device, for forward and backward."""
+        with ExitStack() as undo:
+            for parameter in map(self.workload.model.get_parameter, names):
+                if parameter in self._offloaded:
+                    swap_data(undo, parameter, self._fetch(parameter))
+                    undo.callback(self._offloaded.__setitem__, parameter, self._offloaded.pop(parameter))
+            yield
+
+    def lending(self) -> AbstractContextManager[Any]:
+        """Inside, every parameter has values for each call that reads it. For forward only."""
+        return lending(self._offloaded, self._fetch) if self._offloaded else nullcontext()
+
+    @contextmanager
+    def zeros_disturbed(self) -> Iterator[None]:
+        """Inside, all-zero trainable parameters hold noise. A zero gate hides everything before it."""
+        generator = torch.Generator().manual_seed(0)
+        with ExitStack() as undo:
+            for parameter in self.workload.model.parameters():
+                data = self._offloaded.get(parameter, parameter.data)
+                if parameter.requires_grad and not lacks_values(data) and _is_zero(data):
+                    noise = torch.randn(data.shape, generator=generator, device="cpu")
+                    noise /= 10 * prod(data.shape[1:]) ** 0.5
+                    if parameter in self._offloaded:
+                        undo.callback(self._offloaded.__setitem__, parameter, data)
+                        self._offloaded[parameter] = noise.to(data)
+                    else:
+                        swap_data(undo, parameter, noise.to(data))
+            yield
+
+    @property
+    def has_16_bit_parameters(self) -> bool:
+        """Whether some parameter was given in 16 bits, and also runs in them."""
+        dtypes = (
+            {parameter.dtype, self._offloaded.get(parameter, parameter).dtype}
+            for parameter in self.workload.model.parameters()
+        )
+        return any(each <= set(HALF_DTYPES.values()) for each in dtypes)
+
+    @contextmanager
+    def in_fp32(self) -> Iterator["Probe"]:
+        """A probe to use inside, without autocast, and with fp32 for parameters that the precision cast."""
+        workload = self.workload
+        probe = Probe(replace(workload, precision="fp32"), dict(self._offloaded))
+        with ExitStack() as undo:
+            for root in workload.roots if workload.policy.rules.casts_parameters else ():
+                for parameter in root.parameters():
+                    if parameter.dtype in HALF_DTYPES.values():
+                        probe._offload(undo, parameter, torch.float32)
+            yield probe
+
+    def _offload_parameters(self, undo: ExitStack) -> None:
+        model, device = self.workload.model, self.workload.device
+        stand_ins = stand_ins_for_empty(model, device)
+        swap_parameters(undo, model, stand_ins)
+        self._offloaded.update((new, old) for old, new in stand_ins.items())
+        for parameter in model.parameters():
+            undo.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+            dtype = self.workload.policy.compute_dtype(parameter)
+            if parameter.device != device or parameter.dtype != dtype or lacks_values(parameter):
+                self._offload(undo, parameter, dtype)
+
+    def _offload(self, undo: ExitStack, parameter: Tensor, dtype: torch.dtype) -> None:
+        self._offloaded.setdefault(parameter, parameter.data)
+        swap_data(undo, parameter, placeholder(parameter.shape, dtype, self.workload.device))
+
+    def _fetch(self, parameter: Tensor) -> Tensor:
+        data, device = self._offloaded[parameter], self.workload.device
+        if not lacks_values(data):
+            return data.to(device, parameter.dtype)
+        # Any plausible values will do. Repeating a short run is much quicker than sampling them all.
+        noise = torch.arange(min(parameter.numel(), 4099), device=device).square().float().sin()
+        noise = noise / prod(parameter.shape[1:]) ** 0.5 if parameter.ndim > 1 else 0.5 + noise / 10
+        values = noise.to(parameter.dtype).repeat(-(-parameter.numel() // max(len(noise), 1)))
+        return values[: parameter.numel()].view(parameter.shape)
+
+
+@contextmanager
+def probing(workload: Workload) -> Iterator[Probe]:
+    """Makes the model runnable on the device. Afterwards the model and the RNG state are as they were."""
+    policy, device = workload.policy, workload.device
+    with ExitStack() as undo:
+        undo.enter_context(rng_state_kept(device))
+        undo.enter_context(torch.enable_grad())
+        undo.enter_context(workload.training_setup())
+        undo.enter_context(workload.caches_off())
+        undo.enter_context(policy.mixed_types_explained())
+        undo.enter_context(policy.casts(workload.roots))
+        for root in workload.roots:
+            _copy_buffers(undo, root, device)
+        for parameter in nn.ModuleList(workload.frozen).parameters():
+            swap_data(undo, parameter, parameter.data.to(device, policy.compute_dtype(parameter)))
+        probe = Probe(workload, {})
+        probe._offload_parameters(undo)
+        yield probe
+
+
+def _copy_buffers(undo: ExitStack, root: nn.Module, device: torch.device) -> None:
+    for buffers in map(own_buffers, root.modules()):
+        undo.callback(buffers.update, dict(buffers))  # Forward may also fill one that is None.
+    for name, ref in buffer_refs(root).items():
+        if ref.tensor.is_meta:
+            raise InputError(
+                f"The buffer {name} is on the meta device and has no values. Build the model under "
+                "shardwise.empty_weights(), which keeps buffers real."
+            )
+        ref.set(ref.tensor.to(device, copy=True))
+
+
+def _is_zero(tensor: Tensor) -> bool:
+    return not (tensor.flatten()[:1].any() or tensor.any())
