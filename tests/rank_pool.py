@@ -17,6 +17,7 @@ import torch
 from shardwise.distributed.errors import PackedError
 from shardwise.distributed.network import LOOPBACK, serve_store
 from shardwise.distributed.world import DEFAULT_TIMEOUT_SECONDS, world
+from shardwise.errors import InputError, NoFitError
 
 ON_GPU = os.environ.get("SHARDWISE_TEST_GPU") == "1"
 KEPT_BYTES = 4 * 2**30
@@ -63,8 +64,20 @@ def _answer(request):
         return pickle.dumps((None, PackedError.of(error, world().rank), None))
 
 
+def _ended_alike(size, failures, skip_reasons):
+    """Whether all ranks returned, or all skipped, or all raised one refusal that shardwise agreed among them.
+
+    Any other error may leave messages under way. On GPUs a refusal may too, as it leaves NCCL's groups open.
+    """
+    if not failures:
+        return len(skip_reasons) in (0, size)
+    is_shared = len(failures) == size and len({each.summary for each in failures}) == 1
+    return is_shared and isinstance(failures[0].unpack(), InputError | NoFitError) and not ON_GPU
+
+
 class Pool:
     def __init__(self, size):
+        self.is_reusable = True
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         self._store = serve_store(LOOPBACK, 0, CALL_SECONDS)
@@ -88,9 +101,10 @@ class Pool:
 
     def call(self, fn, args, kwargs):
         request = cloudpickle.dumps((fn, args, kwargs))
+        self.is_reusable = False
         for connection in self._connections:
             connection.send_bytes(request)
-        results, failures = {}, []
+        results, failures, skip_reasons = {}, [], []
         deadline = time.monotonic() + CALL_SECONDS
         while waiting := [each for rank, each in enumerate(self._connections) if rank not in results]:
             ready = wait(waiting, max(0, deadline - time.monotonic()))
@@ -98,11 +112,13 @@ class Pool:
                 break
             rank = self._connections.index(ready[0])
             results[rank], failure, skip_reason = self._receive(rank)
-            if skip_reason is not None:
-                pytest.skip(skip_reason)
-            if failure is not None:
-                failures.append(failure)
+            failures += [] if failure is None else [failure]
+            skip_reasons += [] if skip_reason is None else [skip_reason]
+            if failures or skip_reasons:
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        self.is_reusable = not waiting and _ended_alike(len(results), failures, skip_reasons)
+        if skip_reasons:
+            pytest.skip(skip_reasons[0])
         if failures:
             failures[0].throw()
         if waiting:
@@ -134,7 +150,8 @@ class Ranks:
     """`ranks(n, fn, *args)` runs `fn(*args)` on n ranks and returns their results, by rank.
 
     Each call starts from `torch.manual_seed(0)`. The first error of any rank is raised again here,
-    with that rank's traceback as its cause, and those ranks are replaced.
+    with that rank's traceback as its cause. Those ranks are then replaced, unless all of them raised
+    the same `InputError` or `NoFitError`.
     """
 
     def __init__(self):
@@ -145,14 +162,17 @@ class Ranks:
             pytest.skip(f"needs {size} GPUs")
         pool = self._pools.pop(size, None) or Pool(size)
         try:
-            results = pool.call(fn, args, kwargs)
-        except BaseException:
-            pool.close()
-            raise
+            return pool.call(fn, args, kwargs)
+        finally:
+            if pool.is_reusable:
+                self._keep(size, pool)
+            else:
+                pool.close()
+
+    def _keep(self, size, pool):
         self._pools[size] = pool
         while sum(each.private_bytes() for each in self._pools.values()) > KEPT_BYTES:
             self.discard(next(iter(self._pools)))  # The one that has gone unused for longest.
-        return results
 
     def discard(self, size):
         """Replaces these ranks, for a test that leaves them unfit for the next."""
