@@ -1,5 +1,10 @@
 """Small jobs with awkward `forward` code, and plain PyTorch's account of what they cost."""
 
+import os
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
+from unittest import mock
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -10,6 +15,7 @@ from shardwise.analysis.analyse import analyse
 from shardwise.distributed.world import World
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
+from shardwise.profiling import clock, timing
 from shardwise.profiling.measured import measure_profile
 from tests.architectures import Case
 
@@ -152,12 +158,40 @@ def arguments(case, rows=4):
     return case.model, torch.optim.AdamW(case.model.parameters()), case.loss, case.batch(rows, 0)
 
 
-def measure(model, optimizer, loss, example, *, world=None, limit=None, cache=False, pinned=False, **options):
+def measure(model, optimizer, loss, example, *, world=None, limit=None, cache=False, timed=True, **options):
+    """Without `cache`, it starts from an empty cache folder."""
     world = world or World(CPU)
     workload = Workload.of(model, optimizer, loss, example, device=world.device, **options)
-    return measure_profile(
-        workload, analyse(workload, values=False), TensorParallelPlan(), world, limit, cache, pinned=pinned
-    )
+    analysis = analyse(workload, values=False)
+    with (
+        TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, {} if cache else {"SHARDWISE_CACHE": folder}),
+    ):
+        return measure_profile(
+            workload, analysis, TensorParallelPlan(), world, memory_limit_bytes=limit, timed=timed
+        )
+
+
+class VirtualClock:
+    """Stands in for the profiler's clock, so that the machine's load cannot change what it measures."""
+
+    def __init__(self):
+        self._seconds, self._tick_seconds = 0.0, 1e-3
+
+    def perf_counter(self):
+        self._tick_seconds += 1e-9  # As with a real clock, no two measurements are equal.
+        self.sleep(self._tick_seconds)
+        return self._seconds
+
+    def sleep(self, seconds):
+        self._seconds += seconds
+
+
+@contextmanager
+def virtual_clock():
+    virtual = VirtualClock()
+    with mock.patch.object(clock, "time", virtual), mock.patch.object(timing, "time", virtual):
+        yield virtual
 
 
 def works(profile):

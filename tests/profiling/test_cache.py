@@ -1,5 +1,3 @@
-import time
-
 import pytest
 import torch
 
@@ -11,6 +9,12 @@ from tests.profiling.jobs import arguments, case_of, measure
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path))
     return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def clock():
+    with jobs.virtual_clock() as virtual:
+        yield virtual
 
 
 def profile(build=jobs.Stack, rows=4, **options):
@@ -26,13 +30,13 @@ def test_a_second_profile_is_the_first_read_back():
 
 
 def test_counts_and_times_share_an_entry(folder):
-    counted, timed = profile(pinned=True), profile()
+    counted, timed = profile(timed=False), profile()
     assert timed.timings is not None
-    assert (profile(pinned=True), profile()) == (counted, timed)
+    assert (profile(timed=False), profile()) == (counted, timed)
     assert len(entries(folder)) == 1
 
 
-def test_without_the_cache_nothing_is_written(folder):
+def test_another_cache_folder_shares_nothing(folder):
     assert profile(cache=False).timings != profile(cache=False).timings
     assert not entries(folder)
 
@@ -86,10 +90,10 @@ def test_a_folder_that_cannot_be_made_only_costs_time(folder, monkeypatch):
     assert profile().timings != profile().timings
 
 
-def test_times_from_a_busier_moment_are_dropped():
+def test_times_from_a_busier_moment_are_dropped(clock):
     def delayed():
         model = jobs.Stack()
-        model.register_forward_pre_hook(lambda *_: time.sleep(0.1))
+        model.register_forward_pre_hook(lambda *_: clock.sleep(0.1))
         return model
 
     assert profile(delayed, rows=1).timings != profile(rows=1).timings

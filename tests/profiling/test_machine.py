@@ -44,14 +44,14 @@ def test_speeds_reach_the_devices_and_a_tiny_model_times_only_small_messages(ran
     assert all(curve.wire_bytes[-1] <= 2**18 for curve in _curves(cluster.within_host))
 
 
-def test_links_are_measured_afresh_unless_the_model_was_not_worth_timing(ranks):
+def test_links_are_measured_afresh_unless_the_model_was_not_timed(ranks):
     def links():
         profile, _ = jobs.measure(*jobs.arguments(jobs.case_of(jobs.Stack)), world=world())
-        profiles = (profile, profile, replace(profile, timings=None))
+        profiles = (profile, profile, *[replace(profile, timings=None)] * 2)
         return [measure_cluster(world(), profile=each).within_host for each in profiles]
 
-    first, second, untimed = ranks(2, links)[0]
-    assert first != second == untimed
+    first, second, untimed, untimed_again = ranks(2, links)[0]
+    assert first != second != untimed == untimed_again
 
 
 @pytest.mark.parametrize(("hosts", "within_devices"), [("ab", None), ("aabb", 2), ("aaab", 3)])

@@ -1,7 +1,7 @@
 import copy
+import os
 import random
-import time
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from shardwise import NoFitError, empty_weights
 from shardwise.distributed.world import world
 from tests.architectures import ARCHITECTURES
 from tests.profiling import jobs
-from tests.profiling.jobs import arguments, case_of, measure
+from tests.profiling.jobs import arguments, case_of, measure, virtual_clock
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -19,7 +19,7 @@ def test_saved_bytes_match_a_plain_forward_at_a_size_that_was_not_counted(name):
     case = ARCHITECTURES[name]()
     if hasattr(case.model, "config"):
         case.model.config.use_cache = False
-    profile, _ = measure(*arguments(case), pinned=True)
+    profile, _ = measure(*arguments(case), timed=False)
     assert jobs.counted_saved_bytes(profile, 7) == pytest.approx(jobs.real_saved_bytes(case, 7), rel=0.02)
 
 
@@ -44,14 +44,15 @@ def test_a_padded_row_is_counted_wherever_it_lies():
     batch["attention_mask"][:5] = 1
     batch["attention_mask"][5, -1] = 0
     case.batch = lambda *_: batch
-    profile, _ = measure(*arguments(case), pinned=True)
+    profile, _ = measure(*arguments(case), timed=False)
     assert jobs.counted_saved_bytes(profile, 6) == pytest.approx(jobs.real_saved_bytes(case, 6), rel=1e-3)
 
 
-def test_under_a_pinned_layout_only_a_model_with_real_work_is_timed():
-    slight, heavy = (measure(*arguments(case_of(jobs.Stack), rows), pinned=True)[0] for rows in (4, 2**13))
-    assert slight.timings is None
-    assert heavy.timings is not None
+def test_a_profile_that_is_not_timed_has_the_same_counts():
+    counted, timed = (measure(*arguments(case_of(jobs.Stack)), timed=each)[0] for each in (False, True))
+    assert counted.timings is None
+    assert timed.timings is not None
+    assert counted == replace(timed, timings=None)
 
 
 def test_a_frozen_first_block_has_no_backward():
@@ -68,12 +69,12 @@ def test_time_lands_on_the_part_that_spent_it():
 
         @staticmethod
         def backward(context, gradient):
-            time.sleep(0.02)
+            clock.sleep(0.02)
             return gradient
 
     class SlowLayer(nn.Linear):
         def forward(self, x):
-            time.sleep(0.02)
+            clock.sleep(0.02)
             return super().forward(x)
 
     class Model(nn.Module):
@@ -84,10 +85,12 @@ def test_time_lands_on_the_part_that_spent_it():
         def forward(self, x):
             return self.third(self.second(Waits.apply(self.first(x))))
 
-    profile, _ = measure(*arguments(case_of(Model), rows=1))
+    with virtual_clock() as clock:
+        profile, _ = measure(*arguments(case_of(Model), rows=1))
     [times] = profile.timings.segments
     assert times[0].glue_backward_seconds >= 0.02
     assert times[1].unit_forward_seconds >= 0.02
+    assert sum(seconds >= 0.02 for each in times for seconds in astuple(each)) == 2
 
 
 def test_profiling_leaves_no_mark():
@@ -175,23 +178,27 @@ def test_frozen_modules_are_priced():
     assert jobs.counted_flops(taught, 1) - jobs.counted_flops(alone, 1) == 2 * jobs.LENGTH * 4 * jobs.WIDTH**2
 
 
-def _measure_on_ranks(slow_rank, cache):
+def _measure_on_ranks(slow_rank, cache_folder=None):
+    if cache_folder:
+        os.environ["SHARDWISE_CACHE"] = str(cache_folder)
     case = case_of(jobs.Stack)
     if world().rank == slow_rank:
-        case.model.register_forward_pre_hook(lambda *_: time.sleep(0.06))
-    return measure(*arguments(case, rows=2), world=world(), cache=cache)
+        case.model.register_forward_pre_hook(lambda *_: clock.sleep(0.06))
+    with virtual_clock() as clock:
+        return measure(*arguments(case, rows=2), world=world(), cache=cache_folder is not None)
 
 
 def test_all_ranks_get_one_profile(ranks):
-    first, second = ranks(2, _measure_on_ranks, None, False)
+    first, second = ranks(2, _measure_on_ranks, None)
     assert first == second
     assert first[1] == (1.0, 1.0)
 
 
 @pytest.mark.parametrize("cache", [False, True])
-def test_a_slowed_rank_shows_in_the_speeds_and_not_in_the_times(ranks, cache):
-    ranks(2, _measure_on_ranks, None, cache)
-    (profile, speeds), other = ranks(2, _measure_on_ranks, 0, cache)
+def test_a_slowed_rank_shows_in_the_speeds_and_not_in_the_times(ranks, tmp_path, cache):
+    folder = tmp_path if cache else None
+    ranks(2, _measure_on_ranks, None, folder)
+    (profile, speeds), other = ranks(2, _measure_on_ranks, 0, folder)
     assert other == (profile, speeds)
     assert speeds[0] < 0.8
     assert speeds[1] == 1.0

@@ -2,22 +2,38 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from statistics import median
+from typing import NamedTuple
 
 import torch
 
 from shardwise.distributed.groups import Group, Groups
 from shardwise.distributed.world import World
+from shardwise.errors import InputError
+from shardwise.hardware.catalogue import Catalogue
 from shardwise.profiling.capacity import free_bytes, usable_cores
 from shardwise.profiling.clock import seconds_of
-from shardwise.spec.cluster import Curve, Link
+from shardwise.spec.cluster import Curve, Device, Link
 
 _TIMEOUT_SECONDS = 300
 _SMALLEST_BYTES = 256
 _FIRST_PROBE_BYTES = 2**18
+_COMMUNICATOR_PROBE_BYTES = 2**26
+_ASSUMED_GPU_LINK = "PCIe 4"
+_ASSUMED_NETWORK = "10Gbit"
+"""It also stands for gloo within a host, which goes through TCP."""
+
+
+class Links(NamedTuple):
+    """The fields of a `Cluster` that describe its links."""
+
+    within_host: Link | None
+    between_hosts: Link | None
+    assumptions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,25 +45,79 @@ class _Effort:
     repeats: int
 
 
-def measure_links(world: World, *, thorough: bool, room_bytes: int) -> tuple[Link | None, Link | None]:
-    """The link within a host and the one between hosts. All ranks call it alike, and get the same."""
-    hosts = [
+def measure_links(world: World, *, thorough: bool, room_bytes: int) -> Links:
+    """Times the link within a host and the one between hosts. All ranks call it alike, and get the same."""
+    largest_bytes = min(2**28 if world.device.type == "cuda" else 2**26 if thorough else 2**23, room_bytes)
+    if thorough:
+        effort = _Effort(long_seconds=0.1, largest_bytes=largest_bytes, size_step=4, repeats=7)
+    else:
+        effort = _Effort(long_seconds=0.008, largest_bytes=largest_bytes, size_step=16, repeats=3)
+    within = between = None
+    if sets := _ranks_within_hosts(world):
+        within = _measure(world, "within a host", sets, senders=1, effort=effort)
+    if rails := _ranks_between_hosts(world):
+        between = _measure(world, "between hosts", rails, senders=len(rails), effort=effort)
+    return Links(within, between)
+
+
+def assume_links(world: World, device: Device, *, room_bytes: int) -> Links:
+    """The links that such devices usually have, with nothing timed. All ranks call it alike.
+
+    An NCCL communicator's memory is still measured, because it decides whether a plan fits.
+    """
+    catalogue, within_name, between_name = Catalogue(), _ASSUMED_NETWORK, _ASSUMED_NETWORK
+    if device.kind == "cuda":
+        within_name = _ASSUMED_GPU_LINK
+        with suppress(InputError):  # The catalogue does not know this GPU.
+            part = catalogue.part(device.name)
+            within_name, between_name = part.link or within_name, part.network or between_name
+    assumptions, message_bytes = [], min(_COMMUNICATOR_PROBE_BYTES, room_bytes)
+
+    def assume(where: str, name: str, sets: Sequence[Sequence[int]]) -> Link | None:
+        if not sets:
+            return None
+        link = catalogue.network(name)
+        assumptions.append(f"The link {where} was not timed, and is taken to be {link.name}.")
+        if device.kind != "cuda":
+            return link
+        with Groups(world, _TIMEOUT_SECONDS) as groups:
+            free_before = free_bytes(world.device, 1)
+            # NCCL connects more channels, each with its buffers, for a larger message.
+            groups.new_group(sets).all_reduce(torch.zeros(message_bytes // 4, device=world.device)).wait()
+            return replace(link, communicator_bytes=_most_bytes_taken(world, free_before))
+
+    within = assume("within a host", within_name, _ranks_within_hosts(world))
+    between = assume("between hosts", between_name, _ranks_between_hosts(world))
+    return Links(within, between, tuple(assumptions))
+
+
+def _ranks_by_host(world: World) -> list[list[int]]:
+    return [
         [rank for rank, host in enumerate(world.hosts) if host == index] for index in sorted(set(world.hosts))
     ]
-    largest_bytes = min(2**28 if world.device.type == "cuda" else 2**26 if thorough else 2**23, room_bytes)
-    effort = _Effort(0.1, largest_bytes, 4, 7) if thorough else _Effort(0.008, largest_bytes, 16, 3)
-    within = between = None
-    if shared := [ranks for ranks in hosts if len(ranks) > 1]:
-        devices = min(map(len, shared))
-        within = _measure(world, "within a host", [ranks[:devices] for ranks in shared], 1, effort)
-    if len(hosts) > 1:
-        # Each device talks to its like on the other hosts, all at once, which fills every network card.
-        rails = list(zip(*hosts, strict=False))
-        between = _measure(world, "between hosts", rails, len(rails), effort)
-    return within, between
 
 
-def _measure(world: World, name: str, sets: Sequence[Sequence[int]], senders: int, effort: _Effort) -> Link:
+def _ranks_within_hosts(world: World) -> Sequence[Sequence[int]]:
+    """Equally many ranks from each host that has several."""
+    shared = [ranks for ranks in _ranks_by_host(world) if len(ranks) > 1]
+    devices = min(map(len, shared), default=0)
+    return [ranks[:devices] for ranks in shared]
+
+
+def _ranks_between_hosts(world: World) -> Sequence[Sequence[int]]:
+    """The ranks of each local rank. When all these sets talk at once, they fill every network card."""
+    hosts = _ranks_by_host(world)
+    return list(zip(*hosts, strict=False)) if len(hosts) > 1 else []
+
+
+def _most_bytes_taken(world: World, free_before_bytes: int) -> int:
+    """The GPU memory that went outside torch's allocator since `free_before_bytes`, on the worst rank."""
+    return max(0, *world.all_gather_object("measure links", free_before_bytes - free_bytes(world.device, 1)))
+
+
+def _measure(
+    world: World, name: str, sets: Sequence[Sequence[int]], *, senders: int, effort: _Effort
+) -> Link:
     """Times all `sets` at once. `senders` of them share each wire."""
     devices = len(sets[0])
     pairs = [ranks[start : start + 2] for ranks in sets for start in range(0, devices - 1, 2)]
@@ -55,10 +125,7 @@ def _measure(world: World, name: str, sets: Sequence[Sequence[int]], senders: in
         free_before = free_bytes(world.device, 1) if world.device.type == "cuda" else None
         group = groups.new_group(sets)
         message, busy_seconds = _long_message(world, group, devices, effort)
-        taken = None if free_before is None else free_before - free_bytes(world.device, 1)
-        communicator_bytes = (
-            None if taken is None else max(0, *world.all_gather_object("measure links", taken))
-        )
+        communicator_bytes = None if free_before is None else _most_bytes_taken(world, free_before)
         pair = group if devices == 2 else groups.new_group(pairs)
         sizes = _sizes(message.numel(), devices, effort)
         part = (devices - 1) / devices

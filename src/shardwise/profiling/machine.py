@@ -5,15 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import median
-from weakref import WeakKeyDictionary
 
 import torch
 
 from shardwise.distributed.world import World
 from shardwise.profiling.capacity import free_bytes
 from shardwise.profiling.clock import seconds_of
-from shardwise.profiling.links import measure_links
-from shardwise.spec.cluster import Cluster, Device, Link
+from shardwise.profiling.links import assume_links, measure_links
+from shardwise.spec.cluster import Cluster, Device
 from shardwise.spec.profile import Profile
 
 _LARGEST_SIDE = 8192
@@ -21,10 +20,6 @@ _RATES = ("fp32_flops", "bf16_flops", "fp16_flops", "memory_bytes_per_second")
 _NOISE_RATIO = 1.3
 _LEAST_ROOM_BYTES = 2**18
 _MEMORY_NOISE_RATIO = 1.1
-
-_last_seen: WeakKeyDictionary[World, tuple[list[Device], tuple[Link | None, Link | None]]] = (
-    WeakKeyDictionary()
-)
 
 
 def matmul_flops(
@@ -60,28 +55,37 @@ def measure_cluster(
     profile: Profile | None = None,
     thorough: bool = False,
 ) -> Cluster:
-    """All ranks call it, and get the same. Rates are those reached, not a data sheet's.
+    """The job's devices and links, at the rates that they reach. All ranks call it, and get the same.
 
-    `speeds` are the ranks' relative speeds on the model. With a `profile`, no time goes on messages larger
-    than that model could send, and one that was not worth timing takes the rates and links that were last
-    seen. `thorough` takes seconds instead of a fraction of one, for figures worth keeping in a file.
+    `speeds` are the ranks' relative speeds on the model. With a `profile`, no message is timed that is larger
+    than that model could send, and if the profile has no timings, the links' rates are assumed. `thorough`
+    takes seconds instead of a fraction of one, for figures worth keeping in a file.
     """
     own_bytes = free_bytes(world.device, world.hosts.count(world.hosts[world.rank]))
     memory_bytes = world.all_gather_object("measure memory", own_bytes)
     room_bytes = min(memory_bytes) // 4
     if profile is not None:
         room_bytes = min(room_bytes, max(_LEAST_ROOM_BYTES, 2 * _largest_message_bytes(profile)))
-    if world not in _last_seen or profile is None or profile.timings is not None:
-        rated = world.run_on_all("measure devices", lambda: _device(world.device, thorough, room_bytes))
-        _last_seen[world] = rated, measure_links(world, thorough=thorough, room_bytes=room_bytes)
-    rated, links = _last_seen[world]
+    rated = world.run_on_all("measure devices", lambda: _device(world.device, thorough, room_bytes))
+    if profile is None or profile.timings is not None:
+        links = measure_links(world, thorough=thorough, room_bytes=room_bytes)
+    else:
+        links = assume_links(world, rated[0], room_bytes=room_bytes)
     measured = [replace(each, memory_bytes=size) for each, size in zip(rated, memory_bytes, strict=True)]
     # Quick rates are too rough to tell like devices apart; that is what `speeds` is for.
     devices = [_without_noise(device, measured, compare_rates=thorough) for device in measured]
     if speeds is not None:
         devices = [replace(device, speed=speed) for device, speed in zip(devices, speeds, strict=True)]
     name = " + ".join(f"{count} x {name}" for name, count in Counter(each.name for each in devices).items())
-    return Cluster(name, tuple(devices), tuple(world.hosts), *links, measured=True)
+    return Cluster(
+        name=name,
+        devices=tuple(devices),
+        hosts=tuple(world.hosts),
+        within_host=links.within_host,
+        between_hosts=links.between_hosts,
+        measured=True,
+        assumptions=links.assumptions,
+    )
 
 
 def device_name(device: torch.device) -> str:

@@ -1,4 +1,4 @@
-"""A profile with times, taken on the ranks at hand."""
+"""Profiling a model on the job's own ranks: counted on rank 0, and timed on all."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -44,36 +44,32 @@ def measure_profile(
     analysis: ModelAnalysis,
     tp_plan: TensorParallelPlan,
     world: World,
-    memory_limit_bytes: int | None,
-    cache: bool,
     *,
-    pinned: bool = False,
+    memory_limit_bytes: int | None,
+    timed: bool,
 ) -> tuple[Profile, Speeds]:
-    """All ranks call it with rank 0's survey. Each gets the same profile, and every rank's relative speed.
+    """The model's profile, and each rank's speed relative to the fastest.
 
-    `pinned` says that the user chose the degrees. A slight model is then only counted: no time could change
-    its plan by as much as taking that time costs.
+    All ranks call it with rank 0's analysis, and get the same result. Unless `timed`, operators and memory
+    are only counted: the profile has no timings, and every speed is 1.
     """
     workload = analysis.applied_to(workload)
     setting = world.all_gather_object("profile", device_name(world.device)), world.hosts, memory_limit_bytes
-    name = entry_name(workload, analysis, tp_plan, setting) if cache and world.rank == 0 else None
+    name = entry_name(workload, analysis, tp_plan, setting) if world.rank == 0 else None
     stored = read_costs(name) if name else None
     with ExitStack() as stack, shortage_explained(workload.precision):
         probes: list[Probe] = []
         world.run_on_all("profile", lambda: probes.append(stack.enter_context(probing(workload))))
         piecewise = Piecewise(probes[0], analysis.structure)
         costs = world.run_on_rank0("count the model", lambda: stored or _count(piecewise, analysis, tp_plan))
-        is_untimed = pinned and _is_slight(costs, count_rows(workload.example))
         speeds: Speeds | None = (1.0,) * world.size
-        if not is_untimed:
+        if timed:
             speeds = _check(piecewise, world, costs.timings) if costs.timings else None
         if speeds is None:
             costs, speeds = _time(piecewise, analysis.structure, costs, world, memory_limit_bytes)
     if name and costs != stored:
         write_costs(name, costs)
-    return assemble(
-        workload, analysis, tp_plan, replace(costs, timings=None) if is_untimed else costs
-    ), speeds
+    return assemble(workload, analysis, tp_plan, costs if timed else replace(costs, timings=None)), speeds
 
 
 def _count(piecewise: Piecewise, analysis: ModelAnalysis, tp_plan: TensorParallelPlan) -> Costs:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from shardwise.analysis.analyse import ModelAnalysis, analyse
 from shardwise.analysis.tensor.find import plan_tensor_parallel
@@ -20,7 +21,7 @@ from shardwise.setup.agreement import agreed_workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.rehearsal import failed_cut
 from shardwise.spec.cluster import Cluster
-from shardwise.spec.layout import Layout, LayoutRequest, parse_layout
+from shardwise.spec.layout import DEGREES, Layout, LayoutRequest, parse_layout
 from shardwise.spec.plan import Plan
 from shardwise.spec.profile import Profile
 from shardwise.spec.quantities import format_bytes
@@ -87,9 +88,8 @@ class Study:
 def measured_profile(arguments: TrainerArguments) -> tuple[Profile, Cluster]:
     arguments.check()
     ranks = world(arguments.timeout)
-    found = _study(
-        arguments, agreed_workload(arguments, ranks), ranks, tensor_degree=2 if ranks.size > 1 else 1
-    )
+    workload = agreed_workload(arguments, ranks)
+    found = _study(arguments, workload, ranks, tensor_degree=2 if ranks.size > 1 else 1, timed=True)
     return found.profile, found.cluster
 
 
@@ -104,13 +104,27 @@ def study_and_plan(arguments: TrainerArguments, workload: Workload, ranks: World
     request = ranks.run_on_rank0("Trainer", lambda: read_layout(layout))
     layout = request if isinstance(request, Plan) else layout
     degree = _tensor_degree(request) if ranks.size > 1 else 1
-    found = _study(arguments, workload, ranks, degree)
+    study = partial(_study, arguments, workload, ranks, timed=needs_timing(request))
+    found = study(tensor_degree=degree)
     chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(found, layout))
     if degree is None and chosen.layout.tp > 1:  # Only now is the split worth the time to try it.
-        found = _study(arguments, workload, ranks, chosen.layout.tp, found)
+        found = study(tensor_degree=chosen.layout.tp, earlier=found)
         chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(found, layout))
     found.analysis = replace(found.analysis, trace=None)
     return found, chosen
+
+
+def needs_timing(request: LayoutRequest | Plan) -> bool:
+    """Whether a measured time could change the plan that `request` leads to.
+
+    A plan fixes everything. A layout leaves choices open even when it names every key: replicas take shares
+    of the batch by their speed and size their buckets by the link, and a pipeline is cut by its blocks'
+    times. With neither, only `microbatches` is chosen by time, since `recompute` is the least that fits.
+    """
+    if isinstance(request, Plan):
+        return False
+    fixed = request.fixed
+    return request.is_auto or "microbatches" not in fixed or any(fixed[x] > 1 for x in DEGREES if x != "tp")
 
 
 def _tensor_degree(request: LayoutRequest | Plan) -> int | None:
@@ -121,7 +135,9 @@ def _study(
     arguments: TrainerArguments,
     workload: Workload,
     ranks: World,
+    *,
     tensor_degree: int | None,
+    timed: bool,
     earlier: Study | None = None,
 ) -> Study:
     """The tensor split is tried at `tensor_degree`. With None it is only priced, and with 1 not sought."""
@@ -145,7 +161,7 @@ def _study(
     analysed = own[0] if own else analysed
     with workload.training_setup(), fused(workload.optimizer, workload.policy.master_dtype):
         profile, speeds = measure_profile(
-            workload, analysed, tp_plan, ranks, arguments.memory_limit_bytes, cache=True
+            workload, analysed, tp_plan, ranks, memory_limit_bytes=arguments.memory_limit_bytes, timed=timed
         )
     profile = replace(profile, keeps_average=arguments.ema is not None, compiled=arguments.compile)
     cluster = measure_cluster(ranks, speeds=speeds, profile=profile)
