@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from shardwise.parallel.recompute import weight_copies_dropped
-from shardwise.profiling.ledger import Observer
+from shardwise.profiling.memory_tracker import OperatorObserver
 from tests.architectures import ARCHITECTURES
 from tests.parity import check_parity
 
@@ -28,7 +28,7 @@ def run(use, context):
         if "_to_copy" in str(operator) and result.numel() == weight.numel():
             casts.append(weakref.ref(result.untyped_storage()))
 
-    with torch.autocast("cpu", cache_enabled=False), context, Observer(watch):
+    with torch.autocast("cpu", cache_enabled=False), context, OperatorObserver(watch):
         loss = use(x, weight).float().square().sum()
     alive = sum(cast() is not None for cast in casts)
     return torch.autograd.grad(loss, (x, weight)), alive

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from shardwise.model.workload import Workload
-from shardwise.profiling.update import Update
+from shardwise.profiling.update import OptimizerProfiler
 from tests.profiling import jobs
 
 
 def update_of(make_optimizer, **defaults):
     model = jobs.NoSubmodules()
     optimizer = make_optimizer(model.parameters())
-    return Update(
+    return OptimizerProfiler(
         Workload.of(model, optimizer, jobs.squared_error, jobs.vectors(2), device=jobs.CPU), **defaults
     )
 

@@ -1,6 +1,6 @@
 """Running a workload on fake tensors, with the operators that a GPU would take.
 
-Only the weights are fake, with whatever is computed from them. The batch and the buffers stay real, so
+Only the parameters are fake, with whatever is computed from them. The batch and the buffers stay real, so
 code that looks at a mask or draws a number to skip a layer takes the path that it takes in training.
 """
 
@@ -27,14 +27,17 @@ _FP32_ON_CUDA = frozenset(
     {"softmax", "log_softmax", "layer_norm", "group_norm", "softplus", "norm", "sum", "cumsum"}
     | {"pow", "__pow__", "exp", "expm1", "log", "log1p", "rsqrt", "reciprocal"}
 )
-_DROPOUT_PLACE = 10
+_DROPOUT_INDEX = 10
 """Of `dropout_p`, among the arguments of `multi_head_attention_forward`."""
 _LARGEST_REAL_BYTES = 16 * 2**20
 _INDEXING = (torch.ops.aten.index.Tensor, torch.ops.aten.index_put.default, torch.ops.aten.index_put_.default)
 
 
 class AsOnGpu(TorchFunctionMode):
-    """Values are not kept: attention loses its dropout, which costs a fused kernel next to nothing."""
+    """Makes the CPU take the operators and dtypes that CUDA would, for attention, dropout and autocast.
+
+    The values change: attention loses its dropout, which costs a fused kernel next to nothing.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -44,9 +47,9 @@ class AsOnGpu(TorchFunctionMode):
         if func is functional.scaled_dot_product_attention:
             return _attention(*args, **kwargs)
         if func is functional.dropout and kwargs["training"] and kwargs["p"] > 0:
-            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # Its mask takes one byte an item.
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # Its mask takes one byte an element.
         if func is functional.multi_head_attention_forward and not kwargs["need_weights"]:
-            args = (*args[:_DROPOUT_PLACE], 0.0, *args[_DROPOUT_PLACE + 1 :])
+            args = (*args[:_DROPOUT_INDEX], 0.0, *args[_DROPOUT_INDEX + 1 :])
         elif getattr(func, "__name__", "") in _FP32_ON_CUDA and args and _is_cast_up(args[0], kwargs):
             args = (args[0].float(), *args[1:])
         return func(*args, **kwargs)
@@ -55,7 +58,7 @@ class AsOnGpu(TorchFunctionMode):
 def _backward_from_edges(
     tensors: Sequence[Tensor], grad_tensors: Any, inputs: Sequence[Tensor] | None, **options: Any
 ) -> None:
-    """Given no tensors, `backward` does not come back to the mode."""
+    """`torch.autograd.backward` on gradient edges: with no tensor argument, it does not re-enter the mode."""
     gradients = [torch.ones_like(tensor) for tensor in tensors] if grad_tensors is None else grad_tensors
     ends = [get_gradient_edge(tensor) for tensor in inputs] if inputs else None
     torch.autograd.backward([get_gradient_edge(each) for each in tensors], gradients, inputs=ends, **options)
@@ -75,7 +78,7 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    """The CPU's fused kernel stands for CUDA's. It refuses dropout, a trained bias and unequal head sizes."""
+    """Fused attention: the CPU's kernel, or for a trained bias or unequal head sizes a fake of CUDA's."""
     is_refused = query.shape[-1] != value.shape[-1] or (attn_mask is not None and attn_mask.requires_grad)
     if not (is_refused and is_fake(query) and query.dim() == 4 and query.shape[:2] == key.shape[:2]):
         return functional.scaled_dot_product_attention(
@@ -91,7 +94,7 @@ def _attention(
 
 @contextmanager
 def faked(workload: Workload) -> Iterator[Workload]:
-    """The workload to use inside. The user's modules get their own weights back at the end."""
+    """The workload with fake parameters. The user's modules get their own back at the end."""
     mode = fake_tensor_mode()
     roots = (workload.model, *workload.frozen)
     with workload.training_setup(), mode:
@@ -112,7 +115,7 @@ def faked(workload: Workload) -> Iterator[Workload]:
         logger = logging.getLogger(type(mode).__module__)
         undo.callback(setattr, logger, "disabled", logger.disabled)
         logger.disabled = True
-        undo.enter_context(_Frugal(mode))
+        undo.enter_context(_FakeLargeTensors(mode))
         yield replace(workload, optimizer=optimizer)
 
 
@@ -124,7 +127,7 @@ def _types(workload: Workload, roots: tuple[nn.Module, ...]) -> list[tuple[Tenso
     ]
 
 
-class _Frugal(DispatchMode):
+class _FakeLargeTensors(DispatchMode):
     """Fakes any large tensor that real ones would make, such as the mask of a long sequence."""
 
     def __init__(self, mode: Any) -> None:
@@ -157,6 +160,6 @@ def _without_masks(indices: list[Tensor | None]) -> list[Tensor | None]:
 
 
 def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, *_: Any, **__: Any) -> Tensor:
-    """torch's own fake takes only bf16, though the kernel takes any type."""
+    """A fake `_grouped_mm`. torch's own takes only bf16, though the kernel takes any dtype."""
     groups = [len(left if offs is None else offs)] if left.dim() == right.dim() else []
     return (right if is_fake(right) else left).new_empty([*groups, left.shape[-2], right.shape[-1]])

@@ -19,6 +19,8 @@ _ATTENTION_BACKWARD_RATIO = 2.5
 
 
 class Kernel(NamedTuple):
+    """One launch of an operator. The fields mean what those of `spec.profile.Operator` do."""
+
     name: str
     kind: Kind
     flops: float
@@ -28,7 +30,7 @@ class Kernel(NamedTuple):
 
 
 def kernel_of(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Kernel | None:
-    """None for an operator that only describes memory, such as a view."""
+    """The cost of an operator that has run. None if it launches no kernel, as with a view."""
     name = operator.overloadpacket.__name__
     inputs, outputs = tensors_in((args, kwargs)), tensors_in(result)
     only_describes = operator.is_view or torch.Tag.inplace_view in operator.tags
@@ -60,7 +62,7 @@ def _arithmetic(
 
 
 def _attention_flops(arguments: dict[str, Any], backward: bool) -> float:
-    """Two products over every pair of a query and a key; a causal kernel skips half of the pairs."""
+    """The FLOPs of two products over every query and key. A causal kernel skips half of the pairs."""
     query, key, value = arguments["query"], arguments["key"], arguments["value"]
     pairs = prod(query.shape[:-1]) * key.shape[-2] * (0.5 if arguments.get("is_causal") else 1.0)
     flops: float = 2 * pairs * (query.shape[-1] + value.shape[-1])
@@ -83,7 +85,7 @@ def _moved_bytes(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
 
 
 def _distinct_bytes(tensor: Tensor) -> int:
-    """A broadcast dimension is read once."""
+    """The bytes that reading `tensor` touches. A broadcast dimension counts once."""
     if tensor.layout != torch.strided:
         return 0
     sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)

@@ -38,6 +38,8 @@ class Links(NamedTuple):
 
 @dataclass(frozen=True)
 class _Effort:
+    """How long the timing of a link may take."""
+
     long_seconds: float
     """Messages grow until an all-reduce takes this long."""
     largest_bytes: int
@@ -132,7 +134,7 @@ def _measure(
 
         def curve(operate: Callable[[torch.Tensor], object], wire_ratio: float, trips: int = 1) -> Curve:
             seconds = _time_sizes(world, operate, message, sizes, effort)
-            wire_bytes = (items * message.itemsize * wire_ratio * senders for items in sizes)
+            wire_bytes = (numel * message.itemsize * wire_ratio * senders for numel in sizes)
             return Curve(tuple(wire_bytes), tuple(each / trips for each in seconds))
 
         return Link(
@@ -140,7 +142,7 @@ def _measure(
             all_reduce=curve(lambda flat: group.all_reduce(flat).wait(), 2 * part),
             all_gather=curve(lambda flat: group.all_gather(flat).wait(), part),
             reduce_scatter=curve(lambda flat: group.reduce_scatter(flat).wait(), part),
-            send=curve(partial(_there_and_back, pair), 1, trips=2),
+            send=curve(partial(_round_trip, pair), 1, trips=2),
             measured_devices=devices,
             busy_seconds_per_byte=busy_seconds / (2 * part * message.nbytes),
             communicator_bytes=communicator_bytes,
@@ -149,9 +151,9 @@ def _measure(
 
 def _long_message(world: World, group: Group, devices: int, effort: _Effort) -> tuple[torch.Tensor, float]:
     """A message that shows the link's lasting rate, and the compute time that its all-reduce costs."""
-    items = _FIRST_PROBE_BYTES // 4 // devices * devices
+    numel = _FIRST_PROBE_BYTES // 4 // devices * devices
     while True:
-        message = torch.zeros(items, device=world.device)
+        message = torch.zeros(numel, device=world.device)
         mine = [_wall_and_busy_seconds(world, group, message) for _ in range(3)]
         # The first pays for buffers, and spends any burst that a rate limiter had saved up.
         everyone = world.all_gather_object("measure links", min(mine[1:]))
@@ -160,7 +162,7 @@ def _long_message(world: World, group: Group, devices: int, effort: _Effort) -> 
             or 2 * message.nbytes > effort.largest_bytes
         ):
             return message, max(busy for _, busy in everyone)
-        items *= 4 if 4 * message.nbytes <= effort.largest_bytes else 2
+        numel *= 4 if 4 * message.nbytes <= effort.largest_bytes else 2
 
 
 def _wall_and_busy_seconds(world: World, group: Group, message: torch.Tensor) -> tuple[float, float]:
@@ -172,13 +174,13 @@ def _wall_and_busy_seconds(world: World, group: Group, message: torch.Tensor) ->
     return wall_seconds, 0.0 if world.device.type == "cuda" or has_spare_core else busy_seconds
 
 
-def _sizes(largest_items: int, devices: int, effort: _Effort) -> list[int]:
-    """Ascending item counts that divide among the devices."""
-    sizes = {max(1, _SMALLEST_BYTES // 4 // devices) * devices, largest_items}
-    items = largest_items // 4
-    while items * 4 >= 16 * _SMALLEST_BYTES:
-        sizes.add(max(1, items // devices) * devices)
-        items //= effort.size_step
+def _sizes(largest_numel: int, devices: int, effort: _Effort) -> list[int]:
+    """Ascending message sizes, in elements, that divide among the devices."""
+    sizes = {max(1, _SMALLEST_BYTES // 4 // devices) * devices, largest_numel}
+    numel = largest_numel // 4
+    while numel * 4 >= 16 * _SMALLEST_BYTES:
+        sizes.add(max(1, numel // devices) * devices)
+        numel //= effort.size_step
     return sorted(sizes)
 
 
@@ -197,17 +199,17 @@ def _time_sizes(
     operate(message)
     queued = 4 if world.device.type == "cuda" else 1  # Hides the wait for the device.
     mine = {}
-    for items in reversed(sizes):
-        action = partial(operate, message[:items])
-        repeats = effort.repeats if items >= sizes[-1] // 4 else 2 * effort.repeats + 1
-        mine[items] = median(seconds_of(action, world.device, queued) for _ in range(repeats))
+    for numel in reversed(sizes):
+        action = partial(operate, message[:numel])
+        repeats = effort.repeats if numel >= sizes[-1] // 4 else 2 * effort.repeats + 1
+        mine[numel] = median(seconds_of(action, world.device, queued) for _ in range(repeats))
     everyone = world.all_gather_object("measure links", mine)
-    descending = (max(seconds[items] for seconds in everyone) for items in reversed(sizes))
+    descending = (max(seconds[numel] for seconds in everyone) for numel in reversed(sizes))
     # Noise only ever adds time, so no message is charged more than a larger one.
     return list(accumulate(descending, min))[::-1]
 
 
-def _there_and_back(pair: Group, message: torch.Tensor) -> None:
+def _round_trip(pair: Group, message: torch.Tensor) -> None:
     if pair.size == 2:
         first, second = (pair.send, pair.recv) if pair.rank == 0 else (pair.recv, pair.send)
         first(message, 1 - pair.rank).wait()

@@ -41,7 +41,7 @@ def matmul_flops(
 
 
 def copy_bytes_per_second(device: torch.device, *, thorough: bool, room_bytes: int) -> float:
-    """By the size of one tensor. The two together are meant to overflow the processor's cache."""
+    """The rate of a copy, by the size of one of its two tensors, which together overflow the cache."""
     wanted_bytes = 256 * 2**20 if thorough or device.type == "cuda" else 24 * 2**20
     source = torch.ones(max(2**16, min(wanted_bytes, room_bytes // 2)) // 4, device=device)
     copy = partial(source.clone().copy_, source)
@@ -97,15 +97,13 @@ def device_name(device: torch.device) -> str:
 
 def _largest_message_bytes(profile: Profile) -> int:
     activations = [segment.entry_bytes for segment in profile.segments]
-    activations += (
-        exchange.full_bytes for segment in profile.segments for exchange in segment.tp_collectives
-    )
-    weight_bytes = sum(parameter.bytes for parameter in profile.structure.parameters)
-    return max(weight_bytes, *(int(size.at(profile.example_rows)) for size in activations))
+    activations += (each.full_bytes for segment in profile.segments for each in segment.tp_collectives)
+    parameter_bytes = sum(parameter.bytes for parameter in profile.structure.parameters)
+    return max(parameter_bytes, *(int(size.at(profile.example_rows)) for size in activations))
 
 
 def _device(device: torch.device, thorough: bool, room_bytes: int) -> Device:
-    """Its rates. Memory changes too quickly to be kept with them."""
+    """This rank's device, with its rates. The caller fills in the memory."""
     fp32_flops, bf16_flops, fp16_flops = (
         matmul_flops(device, dtype, thorough=thorough, room_bytes=room_bytes)
         for dtype in (torch.float32, torch.bfloat16, torch.float16)

@@ -13,8 +13,7 @@ from shardwise.model.workload import Workload
 from shardwise.profiling.cache import entry_name, read_costs, write_costs
 from shardwise.profiling.capacity import free_bytes
 from shardwise.profiling.machine import copy_bytes_per_second, device_name
-from shardwise.profiling.piecewise import Piecewise
-from shardwise.profiling.segments import Costs, assemble, count_segments
+from shardwise.profiling.segments import Costs, build_profile, count_segments
 from shardwise.profiling.timing import (
     LAPS_PER_SEGMENT,
     Laps,
@@ -22,12 +21,13 @@ from shardwise.profiling.timing import (
     forward_seconds,
     is_clearly_longer,
     measure_speeds,
+    median_laps,
     microbatch_sizes,
     rows_to_compare,
     time_sizes,
-    typical,
 )
-from shardwise.profiling.update import Update
+from shardwise.profiling.unit_runner import UnitRunner
+from shardwise.profiling.update import OptimizerProfiler
 from shardwise.spec.profile import Profile, SegmentTime, Timings
 from shardwise.spec.structure import Structure
 
@@ -35,8 +35,8 @@ Speeds = tuple[float, ...]
 
 _UPDATE_SAMPLE_BYTES = {"cpu": 32 * 2**20, "cuda": 256 * 2**20}
 # About 20 ms a step on one core.
-_SLIGHT_FLOPS = 1e9
-_SLIGHT_MOVED_BYTES = 2e8
+_TINY_FLOPS = 1e9
+_TINY_MOVED_BYTES = 2e8
 
 
 def measure_profile(
@@ -60,64 +60,64 @@ def measure_profile(
     with ExitStack() as stack, shortage_explained(workload.precision):
         probes: list[Probe] = []
         world.run_on_all("profile", lambda: probes.append(stack.enter_context(probing(workload))))
-        piecewise = Piecewise(probes[0], analysis.structure)
-        costs = world.run_on_rank0("count the model", lambda: stored or _count(piecewise, analysis, tp_plan))
+        runner = UnitRunner(probes[0], analysis.structure)
+        costs = world.run_on_rank0("count the model", lambda: stored or _count(runner, analysis, tp_plan))
         speeds: Speeds | None = (1.0,) * world.size
         if timed:
-            speeds = _check(piecewise, world, costs.timings) if costs.timings else None
+            speeds = _speeds_if_still_valid(runner, world, costs.timings) if costs.timings else None
         if speeds is None:
-            costs, speeds = _time(piecewise, analysis.structure, costs, world, memory_limit_bytes)
+            costs, speeds = _time(runner, analysis.structure, costs, world, memory_limit_bytes)
     if name and costs != stored:
         write_costs(name, costs)
-    return assemble(workload, analysis, tp_plan, costs if timed else replace(costs, timings=None)), speeds
+    costs = costs if timed else replace(costs, timings=None)  # The cache may hold some.
+    return build_profile(workload, analysis, tp_plan, costs), speeds
 
 
-def _count(piecewise: Piecewise, analysis: ModelAnalysis, tp_plan: TensorParallelPlan) -> Costs:
-    update = Update(piecewise.workload)
-    return Costs(count_segments(piecewise, analysis.structure, tp_plan), update.cost(), update.note)
+def _count(runner: UnitRunner, analysis: ModelAnalysis, tp_plan: TensorParallelPlan) -> Costs:
+    update = OptimizerProfiler(runner.workload)
+    return Costs(count_segments(runner, analysis.structure, tp_plan), update.cost(), update.note)
 
 
-def _is_slight(costs: Costs, rows: int) -> bool:
+def _is_tiny(costs: Costs, rows: int) -> bool:
     works = [work for segment in costs.segments for work in (segment.unit, segment.glue)]
     operators = [operator for work in works for operator in work.forward + work.backward]
     flops = sum(each.calls * each.flops.at(rows) for each in operators)
     moved_bytes = sum(each.calls * each.moved_bytes.at(rows) for each in operators)
-    return flops < _SLIGHT_FLOPS and moved_bytes < _SLIGHT_MOVED_BYTES
+    return flops < _TINY_FLOPS and moved_bytes < _TINY_MOVED_BYTES
 
 
-def _check(piecewise: Piecewise, world: World, timings: Timings) -> Speeds | None:
-    """The ranks' speeds now. None if the stored times were taken while the machine was busier."""
+def _speeds_if_still_valid(runner: UnitRunner, world: World, timings: Timings) -> Speeds | None:
+    """The ranks' speeds now. None if the cached times were taken while the machine was busier."""
     stored = {
         rows: sum(each.unit_forward_seconds + each.glue_forward_seconds for each in times)
         for rows, times in zip(timings.rows, timings.segments, strict=True)
     }
     rows = rows_to_compare(stored)
-    speeds, seconds = measure_speeds(piecewise, world, rows)
+    speeds, seconds = measure_speeds(runner, world, rows)
     return None if is_clearly_longer(stored[rows], 1.2 * seconds) else speeds
 
 
 def _time(
-    piecewise: Piecewise, structure: Structure, costs: Costs, world: World, limit_bytes: int | None
+    runner: UnitRunner, structure: Structure, costs: Costs, world: World, limit_bytes: int | None
 ) -> tuple[Costs, Speeds]:
+    """`costs` with the median timings of the fastest ranks, and every rank's speed."""
     own_bytes = free_bytes(world.device, world.hosts.count(world.hosts[world.rank]))
     room_bytes = min(world.all_gather_object("profile", min(own_bytes, limit_bytes or own_bytes)))
-    own_laps = time_sizes(
-        piecewise, world, microbatch_sizes(piecewise, structure, costs.segments, room_bytes)
-    )
-    weight_bytes = sum(parameter.bytes for parameter in structure.parameters)
+    own_laps = time_sizes(runner, world, microbatch_sizes(runner, structure, costs.segments, room_bytes))
+    parameter_bytes = sum(parameter.bytes for parameter in structure.parameters)
     everyone = world.run_on_all(
-        "time the update", lambda: (own_laps, _time_update(piecewise.workload, weight_bytes, room_bytes))
+        "time the update", lambda: (own_laps, _time_update(runner.workload, parameter_bytes, room_bytes))
     )
     speeds: Speeds = (1.0,)
     if world.size > 1:
         rows = rows_to_compare({rows: forward_seconds(laps) for rows, laps in everyone[0][0].items()})
-        speeds, _ = measure_speeds(piecewise, world, rows)
+        speeds, _ = measure_speeds(runner, world, rows)
     fastest = [figures for figures, speed in zip(everyone, speeds, strict=True) if speed == 1]
-    laps_by_rows = {rows: typical([laps[rows] for laps, _ in fastest]) for rows in own_laps}
-    per_byte, per_tensor, copy_rate = typical([update for _, update in fastest])
+    laps_by_rows = {rows: median_laps([laps[rows] for laps, _ in fastest]) for rows in own_laps}
+    per_byte, per_tensor, copy_rate = median_laps([update for _, update in fastest])
     speedup = 1.0
-    if not _is_slight(costs, count_rows(piecewise.workload.example)):
-        speedup = world.run_on_rank0("time all cores", lambda: all_cores_speedup(piecewise, own_laps))
+    if not _is_tiny(costs, count_rows(runner.workload.example)):
+        speedup = world.run_on_rank0("time all cores", lambda: all_cores_speedup(runner, own_laps))
     timings = Timings(
         rows=tuple(laps_by_rows),
         segments=tuple(map(_segment_times, laps_by_rows.values())),
@@ -129,12 +129,13 @@ def _time(
     return replace(costs, timings=timings), speeds
 
 
-def _time_update(workload: Workload, weight_bytes: int, room_bytes: int) -> list[float]:
-    # A sampled weight comes with a gradient, state and temporaries.
+def _time_update(workload: Workload, parameter_bytes: int, room_bytes: int) -> list[float]:
+    """The optimizer's seconds for each byte and for each tensor, and the device's copy rate."""
+    # A sampled parameter comes with a gradient, state and temporaries.
     sample_bytes = min(_UPDATE_SAMPLE_BYTES[workload.device.type], room_bytes // 16)
-    copy_room_bytes = min(room_bytes // 2, 8 * weight_bytes)
+    copy_room_bytes = min(room_bytes // 2, 8 * parameter_bytes)
     copy_rate = copy_bytes_per_second(workload.device, thorough=False, room_bytes=copy_room_bytes)
-    return [*Update(workload).seconds(sample_bytes), copy_rate]
+    return [*OptimizerProfiler(workload).seconds(sample_bytes), copy_rate]
 
 
 def _segment_times(laps: Laps) -> tuple[SegmentTime, ...]:

@@ -1,4 +1,4 @@
-"""A profile that is counted, for devices that are not at hand."""
+"""`shardwise.profile`: counting a model on fake tensors, to plan for devices that are not at hand."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,9 +18,9 @@ from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Count, Loss, Workload
 from shardwise.profiling.capacity import free_bytes
 from shardwise.profiling.fake_device import AsOnGpu, faked
-from shardwise.profiling.piecewise import Piecewise
-from shardwise.profiling.segments import Costs, assemble, count_segments
-from shardwise.profiling.update import Update
+from shardwise.profiling.segments import Costs, build_profile, count_segments
+from shardwise.profiling.unit_runner import UnitRunner
+from shardwise.profiling.update import OptimizerProfiler
 from shardwise.spec.precision import Precision
 from shardwise.spec.profile import Profile, Segment
 from shardwise.spec.quantities import format_bytes
@@ -72,11 +72,11 @@ def _counted(workload: Workload) -> Profile:
             "The model's code looks at values, so other data may cost more or less than the example."
         )
     with rng_state_kept(_HOST):
-        update = Update(workload, foreach=True)
+        update = OptimizerProfiler(workload, foreach=True)
         costs = Costs(segments, update.cost(), update.note)
         refusals = optimizer_refusals(workload.optimizer, _HOST)
     analysed = replace(analysed, refusals=analysed.refusals | refusals, notes=(*analysed.notes, *notes))
-    return assemble(workload, analysed, tp_plan, costs)
+    return build_profile(workload, analysed, tp_plan, costs)
 
 
 def _count(workload: Workload) -> tuple[ModelAnalysis, TensorParallelPlan, tuple[Segment, ...]]:
@@ -85,12 +85,13 @@ def _count(workload: Workload) -> tuple[ModelAnalysis, TensorParallelPlan, tuple
         assert analysed.trace is not None
         tp_plan = plan_tensor_parallel(analysed.applied_to(workload), analysed.trace, check_degree=None)
         with probing(analysed.applied_to(workload)) as probe:
-            segments = count_segments(Piecewise(probe, analysed.structure), analysed.structure, tp_plan)
+            segments = count_segments(UnitRunner(probe, analysed.structure), analysed.structure, tp_plan)
     return analysed, tp_plan, segments
 
 
 def _check_room(workload: Workload, error: Exception) -> None:
-    """Real values need a unit's weights with their gradients and 16-bit copies, and as much again beside."""
+    """Raises unless the host has room for a real run: a unit's parameters, their gradients and 16-bit
+    copies, and as much again."""
     unit_bytes = (
         sum(parameter.nbytes for parameter in unit.parameters()) for unit in workload.units.values()
     )

@@ -1,7 +1,6 @@
 """From counts at two microbatch sizes to each segment's cost at any size, and from there to a `Profile`."""
 
-from collections import Counter as Multiset
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -10,39 +9,41 @@ from shardwise.data.batch import batch_bytes, count_rows, resize_rows
 from shardwise.model.out_of_memory import unless_out_of_memory
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
-from shardwise.profiling.counter import Counter, Crossing, Direction, PassCounts
+from shardwise.profiling.counter import BoundaryTensor, CostCounter, DirectionCounts, PassCounts
 from shardwise.profiling.kernels import Kernel
-from shardwise.profiling.piecewise import Piecewise
+from shardwise.profiling.unit_runner import UnitRunner
 from shardwise.spec.profile import ByRows, Operator, OptimizerCost, Profile, Segment, Timings, Work
 from shardwise.spec.structure import Cut, Structure
 
 
 def count_segments(
-    piecewise: Piecewise, structure: Structure, tp_plan: TensorParallelPlan
+    runner: UnitRunner, structure: Structure, tp_plan: TensorParallelPlan
 ) -> tuple[Segment, ...]:
-    def count(rows: int) -> Counter:
-        return piecewise.run(rows, lambda: Counter(piecewise.workload.model, tp_plan))
+    """Each segment's operators and memory, as linear functions of a microbatch's rows."""
+
+    def count(rows: int) -> CostCounter:
+        return runner.run(rows, lambda: CostCounter(runner.workload.model, tp_plan))
 
     # One row is a poor sample: many reshapes that copy at any other size are views there.
     rows = max(2, structure.min_rows)
     pair = unless_out_of_memory(lambda: (count(rows), count(rows + 1)))
     small, large = pair or (count(structure.min_rows),) * 2
-    fit = _Fit(small, large, count_rows(piecewise.workload.example))
+    fit = _Fit(small, large, count_rows(runner.workload.example))
     return tuple(
         Segment(
-            fit.work(small.unit(index), large.unit(index)),
-            fit.work(small.glue[index], large.glue[index]),
-            fit.crossing_bytes(cut, lambda tensor: tensor.bytes),
-            fit.crossing_bytes(cut, lambda tensor: tensor.gradient_bytes),
-            tp_plan.exchanges(index),
-            fit.crossing_bytes(cut, lambda tensor: tensor.saved_bytes),
+            unit=fit.work(small.unit(index), large.unit(index)),
+            glue=fit.work(small.glue[index], large.glue[index]),
+            entry_bytes=fit.boundary_bytes(cut, lambda tensor: tensor.bytes),
+            entry_gradient_bytes=fit.boundary_bytes(cut, lambda tensor: tensor.gradient_bytes),
+            tp_collectives=tp_plan.exchanges(index),
+            entry_saved_bytes=fit.boundary_bytes(cut, lambda tensor: tensor.saved_bytes),
         )
         for index, cut in enumerate(structure.cuts)
     )
 
 
-def line(small_rows: int, small: float, large_rows: int, large: float) -> ByRows:
-    """Through both points, unless that would take it below zero somewhere."""
+def fit_line(small_rows: int, small: float, large_rows: int, large: float) -> ByRows:
+    """The line through both points, or the nearest that never falls below zero."""
     if small_rows == large_rows or small * large_rows < large * small_rows:
         return ByRows(0.0, large / large_rows)
     per_row = max(0.0, (large - small) / (large_rows - small_rows))
@@ -50,7 +51,9 @@ def line(small_rows: int, small: float, large_rows: int, large: float) -> ByRows
 
 
 class _Fit:
-    def __init__(self, small: Counter, large: Counter, example_rows: int) -> None:
+    """Fits lines in the rows to the counts of a smaller and a larger microbatch."""
+
+    def __init__(self, small: CostCounter, large: CostCounter, example_rows: int) -> None:
         self._small, self._large = small, large
         self._far_rows = max(example_rows, large.rows)
         self._directions: dict[tuple[int, int], tuple[tuple[Operator, ...], ByRows]] = {}
@@ -62,40 +65,46 @@ class _Fit:
         forward, forward_scratch = self._direction(small.forward, large.forward)
         backward, backward_scratch = self._direction(small.backward, large.backward)
         return Work(
-            forward,
-            backward,
-            saved_bytes=fit(lambda tally: sum(block.bytes for block in tally.saved)),
-            divided_saved_bytes=fit(lambda tally: sum(block.bytes for block in tally.saved if block.divided)),
-            recomputed_saved_bytes=fit(lambda tally: tally.input_bytes),
+            forward=forward,
+            backward=backward,
+            saved_bytes=fit(lambda counts: sum(storage.bytes for storage in counts.saved)),
+            divided_saved_bytes=fit(
+                lambda counts: sum(storage.bytes for storage in counts.saved if storage.divided)
+            ),
+            recomputed_saved_bytes=fit(lambda counts: counts.input_bytes),
             forward_scratch_bytes=forward_scratch,
             backward_scratch_bytes=backward_scratch,
         )
 
-    def crossing_bytes(self, cut: Cut, figure: Callable[[Crossing], int]) -> ByRows:
+    def boundary_bytes(self, cut: Cut, figure: Callable[[BoundaryTensor], int]) -> ByRows:
         small, large = (
             sum(map(figure, map(counter.slot, cut.slots))) for counter in (self._small, self._large)
         )
         return self._line(small, large)
 
-    def _direction(self, small: Direction, large: Direction) -> tuple[tuple[Operator, ...], ByRows]:
+    def _direction(
+        self, small: DirectionCounts, large: DirectionCounts
+    ) -> tuple[tuple[Operator, ...], ByRows]:
         key = id(small), id(large)  # Repeated calls share these.
         if key not in self._directions:
-            peak = self._peak(self._small.levels(small), self._large.levels(large))
+            peak = self._peak(self._small.bytes_in_use(small), self._large.bytes_in_use(large))
             self._directions[key] = self._operators(small.kernels, large.kernels), peak
         return self._directions[key]
 
     def _peak(self, small: list[int], large: list[int]) -> ByRows:
-        """The peak moves as rows grow. This line meets it at one row and at the example's, and is above it
-        in between."""
+        """An upper bound on peak memory, exact at one row and at the example's rows.
+
+        The peak is not linear, because it moves to another operator as the rows grow.
+        """
         if len(small) != len(large) or not small:
             return self._line(max(small, default=0), max(large, default=0))
         lines = [self._line(*pair) for pair in set(zip(small, large, strict=True))]
         near, far = (max(each.at(rows) for each in lines) for rows in (1, self._far_rows))
-        return line(1, near, self._far_rows, far)
+        return fit_line(1, near, self._far_rows, far)
 
     def _operators(self, small: list[Kernel], large: list[Kernel]) -> tuple[Operator, ...]:
         before = _by_name(small)
-        operators: Multiset[Operator] = Multiset()
+        operators: Counter[Operator] = Counter()
         for name, kernels in _by_name(large).items():
             # Routing by value, as to experts, changes the number of kernels. Then only their mean is known.
             pairs = (
@@ -106,11 +115,19 @@ class _Fit:
             for first, second in pairs:
                 flops = self._line(first.flops, second.flops)
                 moved_bytes = self._line(first.moved_bytes, second.moved_bytes)
-                operators[Operator(second.kind, 1, flops, moved_bytes, second.half, second.divided)] += 1
+                operator = Operator(
+                    kind=second.kind,
+                    calls=1,
+                    flops=flops,
+                    moved_bytes=moved_bytes,
+                    half=second.half,
+                    divided=second.divided,
+                )
+                operators[operator] += 1
         return tuple(replace(operator, calls=calls) for operator, calls in operators.items())
 
     def _line(self, small: float, large: float) -> ByRows:
-        return line(self._small.rows, small, self._large.rows, large)
+        return fit_line(self._small.rows, small, self._large.rows, large)
 
 
 def _by_name(kernels: list[Kernel]) -> dict[str, list[Kernel]]:
@@ -129,7 +146,7 @@ def _spread(kernels: list[Kernel], over: list[Kernel]) -> Kernel:
 
 @dataclass(frozen=True)
 class Costs:
-    """The part of a profile that takes time to find."""
+    """The part of a profile that takes time to find, and that is therefore cached."""
 
     segments: tuple[Segment, ...]
     optimizer: OptimizerCost
@@ -137,7 +154,7 @@ class Costs:
     timings: Timings | None = None
 
 
-def assemble(
+def build_profile(
     workload: Workload, analysis: ModelAnalysis, tp_plan: TensorParallelPlan, costs: Costs
 ) -> Profile:
     rows = count_rows(workload.example)
@@ -154,7 +171,7 @@ def assemble(
         optimizer=costs.optimizer,
         precision=workload.precision,
         example_rows=rows,
-        batch_bytes=line(1, one_row_bytes, rows, batch_bytes(workload.example)),
+        batch_bytes=fit_line(1, one_row_bytes, rows, batch_bytes(workload.example)),
         constant_bytes=frozen_bytes + sum(buffer.numel() * buffer.element_size() for buffer in buffers),
         tensor_split=tp_plan.summary,
         refusals=analysis.refusals,

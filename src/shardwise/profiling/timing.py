@@ -15,12 +15,12 @@ from shardwise.distributed.world import World
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.profiling.capacity import usable_cores
 from shardwise.profiling.clock import Mark, mark, seconds_between
-from shardwise.profiling.piecewise import Meter, Part, Piecewise
+from shardwise.profiling.unit_runner import Meter, Part, UnitRunner
 from shardwise.spec.profile import Segment
 from shardwise.spec.structure import Structure
 
 Laps = list[float]
-"""The fields of every segment's `SegmentTime`, one segment after another."""
+"""The seconds of one pass: the fields of every segment's `SegmentTime`, one segment after another."""
 LAPS_PER_SEGMENT = 4
 _CLEAR_RATIO = 1.25
 _CLEAR_SECONDS = 0.01
@@ -34,9 +34,9 @@ _LONGEST_PASS_SECONDS = 5.0
 _MOST_ROUNDS = 7
 
 
-def time_pass(piecewise: Piecewise, rows: int, *, backward: bool = True) -> Laps:
-    stopwatch = piecewise.run(rows, lambda: _Stopwatch(piecewise.workload.device), backward=backward)
-    return stopwatch.laps(len(piecewise.calls))
+def time_pass(runner: UnitRunner, rows: int, *, backward: bool = True) -> Laps:
+    stopwatch = runner.run(rows, lambda: _Stopwatch(runner.workload.device), backward=backward)
+    return stopwatch.laps(len(runner.calls))
 
 
 def forward_seconds(laps: Laps) -> float:
@@ -44,6 +44,8 @@ def forward_seconds(laps: Laps) -> float:
 
 
 class _Stopwatch(Meter):
+    """Times each part of a pass."""
+
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device
@@ -70,7 +72,7 @@ def rows_to_compare(forward_seconds_by_rows: Mapping[int, float]) -> int:
     return min(enough, default=max(forward_seconds_by_rows))
 
 
-def measure_speeds(piecewise: Piecewise, world: World, rows: int) -> tuple[tuple[float, ...], float]:
+def measure_speeds(runner: UnitRunner, world: World, rows: int) -> tuple[tuple[float, ...], float]:
     """Each rank's speed, and the quickest forward that was seen. All ranks call it, and get the same.
 
     A speed is exactly 1 unless the rank was clearly behind in every round, so noise leaves plans even.
@@ -78,7 +80,7 @@ def measure_speeds(piecewise: Piecewise, world: World, rows: int) -> tuple[tuple
     slow = set(range(world.size))
     rounds = []
     for window_seconds in _WINDOWS_SECONDS:
-        seconds = world.run_on_all("compare ranks", partial(_mean_seconds, piecewise, rows, window_seconds))
+        seconds = world.run_on_all("compare ranks", partial(_mean_seconds, runner, rows, window_seconds))
         rounds.append(seconds)
         slow = {rank for rank in slow if is_clearly_longer(seconds[rank], min(seconds))}
         if not slow:
@@ -94,52 +96,52 @@ def is_clearly_longer(seconds: float, than_seconds: float) -> bool:
     return seconds > max(than_seconds * _CLEAR_RATIO, than_seconds + _CLEAR_SECONDS)
 
 
-def _mean_seconds(piecewise: Piecewise, rows: int, window_seconds: float) -> float:
-    """All ranks work through the whole window, so that none has the machine to itself."""
+def _mean_seconds(runner: UnitRunner, rows: int, window_seconds: float) -> float:
+    """A forward's mean time. All ranks work through the window, so that none has the machine to itself."""
     stop = time.perf_counter() + window_seconds
     passes: list[float] = []
     while not passes or time.perf_counter() < stop:
-        passes.append(forward_seconds(time_pass(piecewise, rows, backward=False)))
+        passes.append(forward_seconds(time_pass(runner, rows, backward=False)))
     return fmean(passes)
 
 
 def microbatch_sizes(
-    piecewise: Piecewise, structure: Structure, segments: Sequence[Segment], room_bytes: int
+    runner: UnitRunner, structure: Structure, segments: Sequence[Segment], room_bytes: int
 ) -> list[int]:
-    """The example's rows, half of them, and from there down by fours, as far as one part fits."""
-    rows = max(count_rows(piecewise.workload.example), structure.min_rows)
+    """The sizes to time: the example's rows, half of them, and then down by fours, where one unit fits."""
+    rows = max(count_rows(runner.workload.example), structure.min_rows)
     sizes = {rows, structure.min_rows}
     rows = -(-rows // 2)
     while rows > structure.min_rows:
         sizes.add(rows)
         rows = -(-rows // 4)
-    weight_bytes = {
+    parameter_bytes = {
         parameter.name: parameter.bytes * (1 + parameter.trainable) for parameter in structure.parameters
     }
     shared_bytes, *unit_bytes = (
-        sum(weight_bytes[name] for name in names)
-        for names in (piecewise.shared_weights, *piecewise.unit_weights.values())
+        sum(parameter_bytes[name] for name in names)
+        for names in (runner.shared_parameters, *runner.unit_parameters.values())
     )
     room_bytes -= shared_bytes + max(unit_bytes)
     works = [work for segment in segments for work in (segment.unit, segment.glue)]
     peaks = {peak for work in works for peak in (work.forward_scratch_bytes, work.backward_scratch_bytes)}
-    # A pass holds a few tensors more than a step would: results to hand out again, and the glue's.
+    # A pass holds a few tensors more than a step would: cached results, and the glue's.
     fitting = [rows for rows in sizes if 2 * max(peak.at(rows) for peak in peaks) <= room_bytes]
     return sorted({structure.min_rows, *fitting})
 
 
-def time_sizes(piecewise: Piecewise, world: World, sizes: Sequence[int]) -> dict[int, Laps]:
+def time_sizes(runner: UnitRunner, world: World, sizes: Sequence[int]) -> dict[int, Laps]:
     """This rank's median laps at each size that time and memory allow. All ranks agree on the sizes."""
     samples: dict[int, list[Laps]] = {}
     round_seconds = 0.0
     for rows, next_rows in zip(sizes, [*sizes[1:], 0], strict=True):
-        outcomes = world.run_on_all("time the model", partial(_attempt, piecewise, rows, not samples))
+        outcomes = world.run_on_all("time the model", partial(_attempt, runner, rows, needed=not samples))
         if not all(laps for laps, _ in outcomes):
             break
         samples[rows] = [outcomes[world.rank][0]]
         pass_seconds = max(seconds for _, seconds in outcomes)
         round_seconds += pass_seconds
-        share = count_rows(piecewise.workload.example) / world.size / rows
+        share = count_rows(runner.workload.example) / world.size / rows
         step_seconds = min(sum(laps) for laps, _ in outcomes) * share
         if len(samples) > 1 and pass_seconds * next_rows / rows > _LONGEST_PASS_SECONDS:
             break
@@ -147,35 +149,35 @@ def time_sizes(piecewise: Piecewise, world: World, sizes: Sequence[int]) -> dict
     # The first pass at a size pays for choosing kernels, which on a GPU can outweigh the work.
     least_rounds = 2 if world.device.type == "cuda" or round_seconds < 1 else 1
     for _ in range(1, max(least_rounds, min(int(budget_seconds / round_seconds), _MOST_ROUNDS))):
-        world.run_on_all("time the model", lambda: _add_round(piecewise, samples))
+        world.run_on_all("time the model", lambda: _add_round(runner, samples))
     return {rows: [median_low(lap) for lap in zip(*passes, strict=True)] for rows, passes in samples.items()}
 
 
-def all_cores_speedup(piecewise: Piecewise, laps_by_rows: dict[int, Laps]) -> float:
-    """Run it while the other ranks wait."""
+def all_cores_speedup(runner: UnitRunner, laps_by_rows: dict[int, Laps]) -> float:
+    """How much faster a CPU rank is with every core than with its share. Run it while the others wait."""
     threads, cores = torch.get_num_threads(), usable_cores()
     rows = sorted(laps_by_rows)[-2:][0]
     seconds = sum(laps_by_rows[rows])
-    if piecewise.workload.device.type != "cpu" or cores <= threads:
+    if runner.workload.device.type != "cpu" or cores <= threads:
         return 1.0
     torch.set_num_threads(cores)
     try:
-        first = sum(time_pass(piecewise, rows))
-        best = first if first > 1 else min(first, sum(time_pass(piecewise, rows)))
+        first = sum(time_pass(runner, rows))
+        best = first if first > 1 else min(first, sum(time_pass(runner, rows)))
     finally:
         torch.set_num_threads(threads)
     return max(1.0, seconds / best)
 
 
-def typical(laps_by_rank: Sequence[Laps]) -> Laps:
+def median_laps(laps_by_rank: Sequence[Laps]) -> Laps:
     return [median(lap) for lap in zip(*laps_by_rank, strict=True)]
 
 
-def _attempt(piecewise: Piecewise, rows: int, needed: bool) -> tuple[Laps, float]:
+def _attempt(runner: UnitRunner, rows: int, *, needed: bool) -> tuple[Laps, float]:
     """A pass's laps, or none if it ran out of memory, and how long it took."""
     start = time.perf_counter()
     try:
-        laps = time_pass(piecewise, rows)
+        laps = time_pass(runner, rows)
     except Exception as error:
         if needed or not is_out_of_memory(error):
             raise
@@ -183,7 +185,7 @@ def _attempt(piecewise: Piecewise, rows: int, needed: bool) -> tuple[Laps, float
     return laps, time.perf_counter() - start
 
 
-def _add_round(piecewise: Piecewise, samples: dict[int, list[Laps]]) -> None:
+def _add_round(runner: UnitRunner, samples: dict[int, list[Laps]]) -> None:
     for rows, passes in samples.items():
-        if laps := _attempt(piecewise, rows, needed=False)[0]:
+        if laps := _attempt(runner, rows, needed=False)[0]:
             passes.append(laps)

@@ -1,4 +1,4 @@
-"""Making one workload of what each rank was given, or saying how they differ."""
+"""Checking that every rank was given the same model, optimizer and settings."""
 
 from dataclasses import replace
 from itertools import zip_longest
@@ -21,8 +21,10 @@ from shardwise.setup.arguments import TrainerArguments
 def workload_of(arguments: TrainerArguments, device: torch.device) -> Workload:
     example = arguments.example
     return Workload.of(
-        *(arguments.model, arguments.optimizer, arguments.loss),
-        example.example() if isinstance(example, Loader) else example,
+        model=arguments.model,
+        optimizer=arguments.optimizer,
+        loss=arguments.loss,
+        example=example.example() if isinstance(example, Loader) else example,
         device=device,
         precision=arguments.precision,
         frozen=arguments.frozen,
@@ -31,12 +33,13 @@ def workload_of(arguments: TrainerArguments, device: torch.device) -> Workload:
 
 
 def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
+    """This rank's workload. All ranks call it, and all raise if any differs from rank 0's."""
     built: list[Workload] = []
 
     def describe() -> tuple[list[str], list[torch.Size]]:
         built.append(workload := workload_of(arguments, world.device))
         check_unowned(workload.model, *workload.frozen)
-        _check_weights(workload, has_source=arguments.init_from is not None)
+        _check_parameters(workload, has_source=arguments.init_from is not None)
         return _description(workload, arguments), [tensor.shape for tensor in tensors_in(workload.example)]
 
     descriptions, shapes = zip(*world.run_on_all("Trainer", describe), strict=True)
@@ -45,7 +48,7 @@ def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
             if first != other:
                 raise InputError(
                     f"Rank 0 has {first} where rank {rank} has {other}. Every rank must build the same "
-                    "model, optimizer and Trainer. Only the weights' values may differ."
+                    "model, optimizer and Trainer. Only the parameters' values may differ."
                 )
     workload = built[0]
     if any(each != shapes[0] for each in shapes):  # Ranks that time unlike work would seem unequal.
@@ -55,15 +58,19 @@ def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
 
 
 def _description(workload: Workload, arguments: TrainerArguments) -> list[str]:
+    """What must be equal on all ranks, as phrases that an error can quote."""
     settings = ("precision", "clip_norm", "ema", "init_from", "scheduler_step")
     lines = [f"{name}={getattr(arguments, name)!r}" for name in settings]
     lines.append(f"{type(workload.optimizer).__name__} with {len(workload.optimizer.param_groups)} group(s)")
     roots = nn.ModuleList([workload.model, *workload.frozen])
-    lines += (f"{name.removeprefix('0.')} {_form(parameter)}" for name, parameter in roots.named_parameters())
+    lines += (
+        f"{name.removeprefix('0.')} {_describe_parameter(parameter)}"
+        for name, parameter in roots.named_parameters()
+    )
     return lines + [f"the buffer {name.removeprefix('0.')}" for name, _ in roots.named_buffers()]
 
 
-def _form(parameter: Tensor) -> str:
+def _describe_parameter(parameter: Tensor) -> str:
     marks: dict[Any, bool] = {
         tuple(parameter.shape): True,
         parameter.dtype: True,
@@ -74,8 +81,9 @@ def _form(parameter: Tensor) -> str:
     return f"[{', '.join(str(mark) for mark, holds in marks.items() if holds)}]"
 
 
-def _check_weights(workload: Workload, *, has_source: bool) -> None:
-    firsts: dict[int, str] = {}
+def _check_parameters(workload: Workload, *, has_source: bool) -> None:
+    """Refuses parameters that no layout can take over."""
+    name_by_address: dict[int, str] = {}
     for name, parameter in workload.parameters.items():
         if type(parameter) is not nn.Parameter and hasattr(parameter, "device_mesh"):
             raise InputError(
@@ -88,11 +96,12 @@ def _check_weights(workload: Workload, *, has_source: bool) -> None:
         if (
             parameter.numel()
             and not parameter.is_meta
-            and firsts.setdefault(parameter.data_ptr(), name) != name
+            and name_by_address.setdefault(parameter.data_ptr(), name) != name
         ):
             raise InputError(
-                f"{firsts[parameter.data_ptr()]} and {name} are two parameters on the same memory, which a "
-                "device move would part. Tie them by assigning the parameter itself: b.weight = a.weight."
+                f"{name_by_address[parameter.data_ptr()]} and {name} are two parameters on the same memory, "
+                "which a move to the device would separate. Tie them by assigning the parameter itself: "
+                "b.weight = a.weight."
             )
     trained = set(workload.parameters.values())
     for parameter in (parameter for module in workload.frozen for parameter in module.parameters()):

@@ -20,6 +20,8 @@ from shardwise.spec.quantities import parse_bytes
 
 @dataclass(frozen=True)
 class TrainerArguments:
+    """The arguments of `Trainer`, whose docstring describes them."""
+
     model: nn.Module
     optimizer: Optimizer
     loss: Loss
@@ -43,6 +45,7 @@ class TrainerArguments:
         return None if self.memory_limit is None else parse_bytes(self.memory_limit)
 
     def check(self) -> None:
+        """Raises `InputError` for a setting that is wrong whatever the model."""
         if is_building.get():
             raise InputError(
                 "Only the model belongs inside `with empty_weights()`. Build the Trainer after it."
@@ -69,7 +72,7 @@ class TrainerArguments:
         if getattr(self.scheduler, "optimizer", self.optimizer) is not self.optimizer:
             raise InputError(f"The {name} belongs to another optimizer. Build it on the one that you pass.")
         if isinstance(self.scheduler, ReduceLROnPlateau) and self.scheduler_step == "update":
-            raise InputError(f'{name} needs a figure to step on. Pass scheduler_step="manual", and step it.')
+            raise InputError(f'{name} needs a metric to step on. Pass scheduler_step="manual", and step it.')
 
 
 def _is_number(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""From a script's arguments to a plan: survey on rank 0, measure on all ranks, choose on rank 0."""
+"""From a script's arguments to a plan: analyse on rank 0, profile on all ranks, choose on rank 0."""
 
 import os
 from collections.abc import Iterator
@@ -29,12 +29,15 @@ from shardwise.spec.quantities import format_bytes
 LAYOUT_VARIABLE = "SHARDWISE_LAYOUT"
 """Set by `shardwise run --layout`. It overrides the script."""
 _SAVINGS = (0.2, 0.05)
-"""The shares of its tensors that a layout should save after one has run out of memory, best first."""
+"""The fractions of its tensors' memory that a layout should save after one has run out of memory, best first."""
 
 
 @dataclass
 class Study:
-    """What is known of a job. All ranks hold the same, but only rank 0's survey has its trace."""
+    """All that set-up found out about a job, from which any layout can be planned.
+
+    All ranks hold the same, but only rank 0's analysis has its trace.
+    """
 
     arguments: TrainerArguments
     workload: Workload
@@ -48,6 +51,7 @@ class Study:
         return plan(self.profile, self.cluster, layout=layout, memory_limit=limit_bytes)
 
     def out_of_memory(self, failed: Plan, rank: int, label: str) -> NoFitError:
+        """The error for a rank that ran out of memory in the call `label`. It names a leaner layout."""
         return NoFitError(
             f"Rank {rank} ran out of memory in {label} under {failed.layout}, which was planned to need "
             f"{format_bytes(failed.peak_bytes)}. {self._advice(failed)}"
@@ -63,7 +67,7 @@ class Study:
         return f"No layout needs much less. Use smaller batches{precision} or more devices."
 
     def _leaner_plans(self, failed: Plan, saving: float) -> Iterator[tuple[str, Plan]]:
-        """Those that hold this share less in tensors, fastest first, each with the text that asks for it."""
+        """The plans that save this fraction of `failed`'s tensors, fastest first, each with its text."""
         most_bytes = (1 - saving) * failed.tensor_bytes
         limit_bytes = failed.peak_bytes - saving * failed.tensor_bytes * (1 + MEMORY_MARGIN)
         best = self.plan("auto", max(1, int(limit_bytes)))
@@ -74,7 +78,10 @@ class Study:
                     yield text, advised
 
     def _asking_for(self, layout: Layout) -> tuple[str, Plan]:
-        """A layout's text leaves out default values, which the planner would then choose anew."""
+        """The text that asks for exactly `layout`, and its plan.
+
+        `str(layout)` is not enough: it leaves out default values, which the planner would choose anew.
+        """
         text, wanted = str(layout), asdict(layout)
         while True:
             given, pinned = self.plan(text), parse_layout(text).fixed
@@ -86,32 +93,35 @@ class Study:
 
 
 def measured_profile(arguments: TrainerArguments) -> tuple[Profile, Cluster]:
+    """The model and this job's devices, both timed, for planning any layout. All ranks call it."""
     arguments.check()
     ranks = world(arguments.timeout)
     workload = agreed_workload(arguments, ranks)
-    found = _study(arguments, workload, ranks, tensor_degree=2 if ranks.size > 1 else 1, timed=True)
-    return found.profile, found.cluster
+    study = _study(arguments, workload, ranks, tp_degree=2 if ranks.size > 1 else 1, timed=True)
+    return study.profile, study.cluster
 
 
 def choose_plan(arguments: TrainerArguments) -> Plan:
+    """The plan that a Trainer with these arguments would follow. All ranks call it."""
     arguments.check()
     ranks = world(arguments.timeout)
     return study_and_plan(arguments, agreed_workload(arguments, ranks), ranks)[1]
 
 
 def study_and_plan(arguments: TrainerArguments, workload: Workload, ranks: World) -> tuple[Study, Plan]:
+    """Profiles the job, and plans the layout that it asks for. All ranks call it, and get the same plan."""
     layout = os.environ.get(LAYOUT_VARIABLE) or arguments.layout
     request = ranks.run_on_rank0("Trainer", lambda: read_layout(layout))
     layout = request if isinstance(request, Plan) else layout
-    degree = _tensor_degree(request) if ranks.size > 1 else 1
-    study = partial(_study, arguments, workload, ranks, timed=needs_timing(request))
-    found = study(tensor_degree=degree)
-    chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(found, layout))
-    if degree is None and chosen.layout.tp > 1:  # Only now is the split worth the time to try it.
-        found = study(tensor_degree=chosen.layout.tp, earlier=found)
-        chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(found, layout))
-    found.analysis = replace(found.analysis, trace=None)
-    return found, chosen
+    degree = _tp_degree(request) if ranks.size > 1 else 1
+    make_study = partial(_study, arguments, workload, ranks, timed=needs_timing(request))
+    study = make_study(tp_degree=degree)
+    chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(study, layout))
+    if degree is None and chosen.layout.tp > 1:  # Only now is it worth checking tp's numbers.
+        study = make_study(tp_degree=chosen.layout.tp, earlier=study)
+        chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(study, layout))
+    study.analysis = replace(study.analysis, trace=None)
+    return study, chosen
 
 
 def needs_timing(request: LayoutRequest | Plan) -> bool:
@@ -127,7 +137,7 @@ def needs_timing(request: LayoutRequest | Plan) -> bool:
     return request.is_auto or "microbatches" not in fixed or any(fixed[x] > 1 for x in DEGREES if x != "tp")
 
 
-def _tensor_degree(request: LayoutRequest | Plan) -> int | None:
+def _tp_degree(request: LayoutRequest | Plan) -> int | None:
     return request.layout.tp if isinstance(request, Plan) else request.fixed.get("tp")
 
 
@@ -136,26 +146,28 @@ def _study(
     workload: Workload,
     ranks: World,
     *,
-    tensor_degree: int | None,
+    tp_degree: int | None,
     timed: bool,
     earlier: Study | None = None,
 ) -> Study:
-    """The tensor split is tried at `tensor_degree`. With None it is only priced, and with 1 not sought."""
+    """Analyses and profiles the job, reusing what still holds of an `earlier` study.
+
+    The tensor-parallel plan is checked numerically at `tp_degree`. With None it is found but not checked,
+    and with 1 it is not looked for.
+    """
     own: list[ModelAnalysis] = []
 
-    def on_main() -> tuple[ModelAnalysis, TensorParallelPlan]:
+    def on_rank0() -> tuple[ModelAnalysis, TensorParallelPlan]:
         own.append(analysed := earlier.analysis if earlier else analyse(workload, values=True))
         assert analysed.trace is not None
         tp_plan = (
             TensorParallelPlan()
-            if tensor_degree == 1
-            else plan_tensor_parallel(
-                analysed.applied_to(workload), analysed.trace, check_degree=tensor_degree
-            )
+            if tp_degree == 1
+            else plan_tensor_parallel(analysed.applied_to(workload), analysed.trace, check_degree=tp_degree)
         )
         return replace(analysed, trace=None), tp_plan
 
-    analysed, tp_plan = ranks.run_on_rank0("Trainer", on_main)
+    analysed, tp_plan = ranks.run_on_rank0("Trainer", on_rank0)
     if earlier and earlier.tp_plan == tp_plan:
         return earlier
     analysed = own[0] if own else analysed
@@ -168,24 +180,27 @@ def _study(
     return Study(arguments, analysed.applied_to(workload), analysed, tp_plan, profile, cluster)
 
 
-def _rehearsed_plan(found: Study, layout: str | os.PathLike[str] | Plan) -> Plan:
-    """A cut that fails its rehearsal is closed, and the planner goes round it."""
+def _rehearsed_plan(study: Study, layout: str | os.PathLike[str] | Plan) -> Plan:
+    """A plan that fits, and whose pipeline stages give the plain model's loss in a trial run.
+
+    A cut that fails the trial is ruled out in `study.profile`, and the planner chooses again without it.
+    """
     while True:
-        chosen, structure = found.plan(layout), found.profile.structure
+        chosen, structure = study.plan(layout), study.profile.structure
         if not chosen.fits:
-            raise _too_large(found, chosen)
-        failure = failed_cut(found.workload, structure, chosen.stages)
+            raise _too_large(study, chosen)
+        failure = failed_cut(study.workload, structure, chosen.stages)
         if failure is None:
             return chosen
         cuts = list(structure.cuts)
         cuts[failure.call] = replace(cuts[failure.call], refusal=failure.why)
-        found.profile = replace(found.profile, structure=replace(structure, cuts=tuple(cuts)))
+        study.profile = replace(study.profile, structure=replace(structure, cuts=tuple(cuts)))
 
 
-def _too_large(found: Study, chosen: Plan) -> NoFitError:
+def _too_large(study: Study, chosen: Plan) -> NoFitError:
     fullest = max(chosen.memory, key=lambda device: device.peak_bytes - device.limit_bytes)
     try:
-        remedy = f"Use layout='auto', which finds that {found.plan('auto').layout} fits."
+        remedy = f"Use layout='auto', which finds that {study.plan('auto').layout} fits."
     except NoFitError as error:
         remedy = str(error)
     return NoFitError(

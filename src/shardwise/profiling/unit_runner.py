@@ -1,9 +1,10 @@
-"""One forward and backward, run so that neither the whole model nor all activations are ever held.
+"""Running a forward and backward one unit at a time, so that a model of any size can be profiled.
 
-A unit's backward runs as soon as its forward ends, from made-up gradients, and the glue goes on with a
-result that is cut loose from the unit's graph. The glue keeps one graph, because residual sums and skip
-connections tie its stretches together; that is run last. The values that come out mean nothing. The
-operators, their shapes and the tensors' lifetimes are those of a real step.
+A unit is a layer or block that a layout can move as a whole, and the glue is the code between the units.
+A unit's backward runs as soon as its forward ends, from dummy gradients, and the glue goes on with the
+unit's detached result. The glue keeps one graph, because residual sums and skip connections tie it together,
+and its backward runs last. The values that come out mean nothing. The operators, their shapes and the
+tensors' lifetimes are those of a real step.
 """
 
 from collections import Counter
@@ -30,35 +31,36 @@ _GRADIENT_VALUE = 1e-3
 _ROWS_SEARCHED = 8
 
 
-def loose(tree: Any, anchor: Tensor) -> Any:
-    """`tree` with the same memory and no history. Its gradients are computed, on the way to `anchor`.
+def _detach_to_anchor(tree: Any, anchor: Tensor) -> Any:
+    """`tree` detached, but still needing gradients: its tensors' graph now leads only to `anchor`.
 
     A detached leaf would not do: autograd refuses to write one in place.
     """
     made: dict[int, Tensor] = {}  # Layers test `query is key`.
 
-    def cut(tensor: Tensor) -> Tensor:
+    def detach(tensor: Tensor) -> Tensor:
         if tensor.requires_grad and id(tensor) not in made:
-            made[id(tensor)] = _Loose.apply(anchor, [tensor])
+            made[id(tensor)] = _DetachToAnchor.apply(anchor, [tensor])
         return made.get(id(tensor), tensor)
 
     with torch.enable_grad():
-        return map_tensors(cut, tree)
+        return map_tensors(detach, tree)
 
 
-def seed(
+def _backward_root(
     tensors: Sequence[Tensor], begin: Callable[[Label | None, Sequence[Tensor]], None], label: Label
 ) -> list[Tensor]:
-    """A scalar whose backward gives `tensors` gradients; none if they need none. It keeps none alive.
+    """A scalar whose backward gives `tensors` dummy gradients, in a list that is empty if they need none.
 
-    `begin` is called with None before the gradients are made, and with `label` after.
+    It keeps none of them alive. `begin` is called with None before the gradients are made, and with
+    `label` after.
     """
     wanting = list({id(tensor): tensor for tensor in tensors if tensor.requires_grad}.values())
     with torch.enable_grad():
-        return [_Seed.apply(begin, label, *wanting)] if wanting else []
+        return [_BackwardRoot.apply(begin, label, *wanting)] if wanting else []
 
 
-class _Loose(torch.autograd.Function):
+class _DetachToAnchor(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, anchor: Tensor, hidden_from_autograd: list[Tensor]) -> Tensor:
         context.set_materialize_grads(False)
@@ -69,7 +71,7 @@ class _Loose(torch.autograd.Function):
         return None, None
 
 
-class _Seed(torch.autograd.Function):
+class _BackwardRoot(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, begin: Callable[..., None], label: object, *tensors: Tensor) -> Tensor:
         context.begin, context.label = begin, label
@@ -85,7 +87,7 @@ class _Seed(torch.autograd.Function):
 
 
 def _filled(like: Tensor, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Dense, with its dimensions in the order of `strides`, as a real gradient has them."""
+    """A dummy gradient. Like a real one it is dense, with its dimensions in the order of `strides`."""
     order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
     dense = like.new_full([shape[dim] for dim in order], _GRADIENT_VALUE, dtype=dtype)
     return dense.permute([order.index(dim) for dim in range(len(shape))])
@@ -100,7 +102,7 @@ class Part(NamedTuple):
 
 
 class Meter:
-    """Watches one pass."""
+    """The callbacks through which a subclass counts or times one forward and backward."""
 
     def __init__(self) -> None:
         self.rows = 0
@@ -120,27 +122,28 @@ class Meter:
     def called(self, index: int, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """A unit's forward ended, or was skipped."""
 
-    def differentiated(self, weight_gradients: list[Tensor]) -> None:
+    def differentiated(self, parameter_gradients: list[Tensor]) -> None:
         """A backward ended."""
 
 
 AnyMeter = TypeVar("AnyMeter", bound=Meter)
 
 
-class Piecewise:
-    """Runs passes of a probe's workload."""
+class UnitRunner:
+    """Runs the forward and backward of a probe's workload, under a `Meter`."""
 
     def __init__(self, probe: Probe, structure: Structure) -> None:
         self.probe = probe
         self.workload = workload = probe.workload
         self.calls = structure.calls
         self.parameters = workload.parameters
-        self.shared_weights = [
+        self.shared_parameters = [
             each.name for each in structure.parameters if each.unit is None and each.segments
         ]
-        self.unit_weights = _weights_by_unit(workload, structure, set(self.shared_weights))
-        self.careful = False
-        """Passes take no short cuts, because the units hand things to one another on the side."""
+        self.unit_parameters = _parameters_by_unit(workload, structure, set(self.shared_parameters))
+        self.exact = False
+        """Whether every unit runs and keeps its graph. Set once a pass has failed with the short cuts, as it
+        does where units share tensors other than through their arguments."""
         self._passed: set[tuple[int, bool]] = set()
         self._padded_row = _most_padded_row(workload.example)
 
@@ -148,15 +151,15 @@ class Piecewise:
         try:
             meter = make_meter()
             # Short cuts may make a bad index. Looking for one takes time, so only a first pass does.
-            is_trial = not self.careful and (rows, backward) not in self._passed
+            is_trial = not self.exact and (rows, backward) not in self._passed
             with asserts_on_host(self.workload.device) if is_trial else nullcontext():
                 _Pass(self, meter, backward).run(self._sample(rows))
             self._passed.add((rows, backward))
             return meter
         except Exception as error:
-            if self.careful or is_out_of_memory(error):
+            if self.exact or is_out_of_memory(error):
                 raise
-        self.careful = True
+        self.exact = True
         return self.run(rows, make_meter, backward=backward)
 
     def _sample(self, rows: int) -> Any:
@@ -167,36 +170,36 @@ class Piecewise:
         return to_device(resize_rows(slice_rows(example, start, total), rows), self.workload.device)
 
 
-class _Result:
-    """What one call returned, to be handed out again in place of its like."""
+class _CachedResult:
+    """What one call of a unit returned, which stands in for later calls of identical units."""
 
     def __init__(self, call: int, inputs: list[Tensor], result: Any) -> None:
         self.call = call
         places = first_places(inputs)
-        self._handed_back = [places.get(tensor) for tensor in tensors_in(result)]
+        self._input_indices = [places.get(tensor) for tensor in tensors_in(result)]
         self._result = map_tensors(_copied, result)
 
-    def imitate(self, inputs: list[Tensor]) -> Any:
-        pairs = zip(tensors_in(self._result), self._handed_back, strict=True)
+    def replay(self, inputs: list[Tensor]) -> Any:
+        pairs = zip(tensors_in(self._result), self._input_indices, strict=True)
         return with_tensors(self._result, [_copied(own) if at is None else inputs[at] for own, at in pairs])
 
 
 class _Pass:
-    def __init__(self, owner: Piecewise, meter: Meter, backward: bool) -> None:
+    def __init__(self, owner: UnitRunner, meter: Meter, backward: bool) -> None:
         self._probe, self._workload = owner.probe, owner.workload
         self._calls = owner.calls
         self._parameters = owner.parameters
-        self._shared_weights = owner.shared_weights
-        self._unit_weights = owner.unit_weights
-        self._careful = owner.careful
+        self._shared_parameters = owner.shared_parameters
+        self._unit_parameters = owner.unit_parameters
+        self._exact = owner.exact
         self._meter = meter
         self._backward = backward
         self._kind_counts = Counter(call.kind for call in owner.calls)
-        self._results: dict[Hashable, _Result] = {}
+        self._results: dict[Hashable, _CachedResult] = {}
         self._reached: list[int] = []
         self._inside_unit = False
         self._glue_anchor = self._anchor()
-        self._glue_seeds: list[Tensor] = []
+        self._glue_roots: list[Tensor] = []
         self._glue_saved: dict[Hashable, Tensor] = {}
         self._stretch_saved: list[Tensor] = []
 
@@ -205,20 +208,20 @@ class _Pass:
             self._run(batch)
         finally:
             # Their graph refers back to this pass, in a cycle that Python cannot see.
-            self._glue_seeds.clear()
+            self._glue_roots.clear()
         self._stand_in_for_unreached()
 
     def _run(self, batch: Any) -> None:
         workload = self._workload
         self._meter.rows = count_rows(batch)
-        with self._probe.borrowed(self._shared_weights), self._meter.watching():
+        with self._probe.borrowed(self._shared_parameters), self._meter.watching():
             hooks = torch.autograd.graph.saved_tensors_hooks(self._save, itemgetter(0))
             with intercepted(workload.units, self._around), hooks:
                 self._meter.begin(Part(0, unit=False, backward=False))
                 self._end_glue([workload.run(batch)[0]])
             self._glue_saved.clear()
             self._results.clear()
-            self._differentiate(self._glue_seeds, self._glue_anchor, self._shared_weights)
+            self._differentiate(self._glue_roots, self._glue_anchor, self._shared_parameters)
 
     def _around(self, call: UnitCall) -> Any:
         inputs = tensors_in(call.inputs)
@@ -228,56 +231,58 @@ class _Pass:
         key = (kind, torch.is_grad_enabled(), *((each.shape, each.requires_grad) for each in inputs))
         if key in self._results and self._results[key].call != index:
             self._meter.repeats[index] = self._results[key].call
-            result = self._results[key].imitate(inputs)
+            result = self._results[key].replay(inputs)
             self._meter.called(index, inputs, tensors_in(result))
         else:
             result = self._run_unit(call, index)
-            if self._kind_counts[kind] > 1 and not self._careful:
-                self._results[key] = _Result(index, tensors_in(call.inputs), result)
-        result = loose(result, self._glue_anchor)
+            if self._kind_counts[kind] > 1 and not self._exact:
+                self._results[key] = _CachedResult(index, tensors_in(call.inputs), result)
+        result = _detach_to_anchor(result, self._glue_anchor)
         self._meter.begin(Part(index, unit=False, backward=False))
         return result
 
     def _run_unit(self, call: UnitCall, index: int) -> Any:
         anchor = self._anchor()
-        call.inputs = loose(call.inputs, anchor)
-        with self._probe.borrowed(self._unit_weights[call.name]):
+        call.inputs = _detach_to_anchor(call.inputs, anchor)
+        with self._probe.borrowed(self._unit_parameters[call.name]):
             self._inside_unit = True
             self._meter.begin(Part(index, unit=True, backward=False))
             result = call.run()
             self._meter.begin(None)
             outputs = tensors_in(result)
             self._meter.called(index, tensors_in(call.inputs), outputs)
-            seeds = seed(outputs, self._meter.begin, Part(index, unit=True, backward=True))
-            self._differentiate(seeds, anchor, self._unit_weights[call.name] + self._shared_weights)
+            roots = _backward_root(outputs, self._meter.begin, Part(index, unit=True, backward=True))
+            self._differentiate(roots, anchor, self._unit_parameters[call.name] + self._shared_parameters)
             self._inside_unit = False
         return result
 
     def _end_glue(self, results: list[Tensor]) -> None:
-        """Autograd runs the latest operator first, so this seed marks where the stretch's backward starts."""
+        """Autograd runs the latest operator first, so this root marks where the stretch's backward starts."""
         self._meter.begin(None)
         self._stretch_saved.clear()
         segment = self._reached[-1] if self._reached else 0
-        self._glue_seeds += seed(results, self._meter.begin, Part(segment, unit=False, backward=True))
+        self._glue_roots += _backward_root(
+            results, self._meter.begin, Part(segment, unit=False, backward=True)
+        )
 
-    def _differentiate(self, seeds: list[Tensor], anchor: Tensor, weight_names: list[str]) -> None:
-        if not seeds or not self._backward:
+    def _differentiate(self, roots: list[Tensor], anchor: Tensor, parameter_names: list[str]) -> None:
+        if not roots or not self._backward:
             return
         parameters = [
-            parameter for name in weight_names if (parameter := self._parameters[name]).requires_grad
+            parameter for name in parameter_names if (parameter := self._parameters[name]).requires_grad
         ]
         # Naming the inputs keeps autograd out of any other graph that these tensors touch.
-        inputs = None if self._careful else [anchor, *parameters]
+        inputs = None if self._exact else [anchor, *parameters]
         _take_gradients(parameters)
         with torch.autocast(self._workload.device.type, enabled=False):
-            torch.autograd.backward(seeds, inputs=inputs, retain_graph=self._careful)
+            torch.autograd.backward(roots, inputs=inputs, retain_graph=self._exact)
         self._meter.begin(None)
         self._meter.differentiated(_take_gradients(parameters))
 
     def _save(self, tensor: Tensor) -> tuple[Tensor, object]:
         token = self._meter.saved(tensor)
         tensor = tensor.detach()
-        if self._inside_unit or self._careful or not tensor.is_floating_point() or tensor.is_sparse:
+        if self._inside_unit or self._exact or not tensor.is_floating_point() or tensor.is_sparse:
             return tensor, token
         # Values do not matter, so the glue's graph holds one tensor of each shape, however deep the model.
         self._stretch_saved.append(tensor)
@@ -285,14 +290,14 @@ class _Pass:
         return self._glue_saved.setdefault(form, tensor), token
 
     def _index_of(self, unit: str) -> int:
-        """A call's place in the structure, also where this pass leaves out a call or adds one."""
+        """A call's index in the structure, also where this pass leaves out a call or adds one."""
         last = self._reached[-1] if self._reached else -1
         later = (index for index in range(last + 1, len(self._calls)) if self._calls[index].unit == unit)
         self._reached.append(next(later, max(last, 0)))
         return self._reached[-1]
 
     def _stand_in_for_unreached(self) -> None:
-        """A layer that was dropped at random still costs what its like cost."""
+        """Gives a layer that was dropped at random the cost of an identical one that ran."""
         run = {self._calls[index].kind: index for index in self._reached if index not in self._meter.repeats}
         for index in set(range(len(self._calls))).difference(self._reached):
             if self._calls[index].kind in run:
@@ -303,15 +308,15 @@ class _Pass:
 
 
 def _most_padded_row(example: Any) -> int:
-    """The row whose masks and token numbers hold the most zeros."""
+    """The row whose masks and token ids hold the most zeros."""
     rows = count_rows(example)
     tables = (each for each in tensors_in(example) if each.dim() == 2 and len(each) == rows)
     zeros = [(each[:_ROWS_SEARCHED] == 0).sum(1).cpu() for each in tables if not each.is_floating_point()]
     return int(torch.stack(zeros).sum(0).argmax()) if zeros else 0
 
 
-def _weights_by_unit(workload: Workload, structure: Structure, shared: set[str]) -> dict[str, list[str]]:
-    """A unit's own weights, even those that the survey did not reach, and any that it alone borrows."""
+def _parameters_by_unit(workload: Workload, structure: Structure, shared: set[str]) -> dict[str, list[str]]:
+    """Each unit's own parameters, even those that the trace did not reach, and any that it alone reads."""
     names = {parameter: name for name, parameter in workload.parameters.items()}
     found = {
         unit: {names[parameter] for parameter in module.parameters() if parameter in names}
