@@ -29,7 +29,7 @@ from shardwise.spec.quantities import format_bytes
 LAYOUT_VARIABLE = "SHARDWISE_LAYOUT"
 """Set by `shardwise run --layout`. It overrides the script."""
 _SAVINGS = (0.2, 0.05)
-"""The fractions of its tensors' memory that a layout should save after one has run out of memory, best first."""
+"""After a plan has run out of memory, the fractions of its tensors that the next should save, best first."""
 
 
 @dataclass
@@ -83,6 +83,9 @@ class Study:
         `str(layout)` is not enough: it leaves out default values, which the planner would choose anew.
         """
         text, wanted = str(layout), asdict(layout)
+        if self.profile.timings is None:  # The next run is timed, and so may prefer settings that hold more.
+            text += ",reshard=1" if layout.fsdp > 1 and layout.reshard else ""
+            text += ",schedule=1f1b" if layout.pp > 1 and layout.schedule == "1f1b" else ""
         while True:
             given, pinned = self.plan(text), parse_layout(text).fixed
             found = asdict(given.layout)
