@@ -61,8 +61,8 @@ def test_narrow_experts_limit_the_degree():
 
 def test_a_fused_matrix_is_divided_section_by_section():
     tp_plan = splits_of(ARCHITECTURES["GPT-2"]())
-    piece = tp_plan.piece("transformer.h.2.attn.c_attn.weight", (WIDTH, 3 * WIDTH), 2, 1)
-    assert (piece.dim, piece.ranges) == (1, ((16, 32), (48, 64), (80, 96)))
+    spec = tp_plan.spec("transformer.h.2.attn.c_attn.weight", (WIDTH, 3 * WIDTH), 2, 1)
+    assert (spec.dim, spec.ranges) == (1, ((16, 32), (48, 64), (80, 96)))
 
 
 def test_the_degree_must_divide_the_key_value_heads():
