@@ -90,7 +90,8 @@ def train_and_resume(folder):
     trainer, loader = trainer_of(model, "dp=2,zero=1", None)
     assert isinstance(trainer.plan, shardwise.Plan)
     assert (trainer.replica, trainer.replicas, trainer.steps) == (int(not shardwise.is_main()), 2, 0)
-    assert (len(loader), len(loader.dataset), loader.batch_size, len(next(iter(loader))[0])) == (3, 14, 4, 4)
+    assert (len(loader), len(loader.dataset), loader.batch_size) == (3, 14, 4)
+    assert [len(inputs) for (inputs,) in loader] == [4, 4, 4]
     loader.load_state_dict(state=loader.state_dict())
     gradients = {name: parameter.grad for name, parameter in plain.named_parameters()}
     torch.testing.assert_close(trainer.gradients(batch=batch), gradients)

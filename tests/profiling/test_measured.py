@@ -116,7 +116,8 @@ def test_an_empty_model_gets_values_for_one_unit_at_a_time():
     held = []
 
     def count_held(*_):
-        held.append(sum(0 not in each[0].weight.stride() for each in case.model.blocks))
+        weights = [each[0].weight for each in case.model.blocks]  # Asking for strides would fetch one.
+        held.append(sum(weight.untyped_storage().nbytes() == weight.nbytes for weight in weights))
 
     for each in case.model.blocks:
         each[0].register_forward_hook(count_held)
