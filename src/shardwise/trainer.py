@@ -5,10 +5,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import asdict
 from traceback import clear_frames
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,10 +17,7 @@ from shardwise.data.loader import Loader, Share
 from shardwise.data.loader_position import PositionTracker
 from shardwise.distributed.errors import RemoteTraceback
 from shardwise.engine.engine import Engine
-from shardwise.engine.full_model import FullModel
-from shardwise.engine.inference import Inference
 from shardwise.engine.result import StepResult
-from shardwise.engine.step import Stepper
 from shardwise.errors import InputError, NoFitError, RankError
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.workload import Count, Loss
@@ -29,9 +25,6 @@ from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.start import start
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
-
-if TYPE_CHECKING:
-    from shardwise.checkpoint.state import TrainingState
 
 takeover: ContextVar[Callable[[TrainerArguments], None] | None] = ContextVar("takeover", default=None)
 """Set by a command that runs a script only up to its first `Trainer(...)`."""
@@ -43,7 +36,7 @@ class Trainer:
     """Trains an unmodified model on all ranks, with the result of one device. Every rank makes every call.
 
     Args:
-        model: Any module. The trainer owns it until `close`. Rank 0's weights are the start.
+        model: Any module. The trainer owns it until `close`. Rank 0's parameters are the start.
         optimizer: Built on `model` as usual.
         loss: `loss(model, batch)` gives the scalar loss of any rows of a batch, or `(loss, {name: scalar})`.
             It runs many times, so it must have no side effects.
@@ -85,15 +78,30 @@ class Trainer:
         timeout: float = 600,
     ) -> None:
         arguments = TrainerArguments(
-            *(model, optimizer, loss, example, layout, count, scheduler, scheduler_step, clip_norm),
-            *(precision, compile, frozen, ema, init_from, seed, memory_limit, timeout),
+            model=model,
+            optimizer=optimizer,
+            loss=loss,
+            example=example,
+            layout=layout,
+            count=count,
+            scheduler=scheduler,
+            scheduler_step=scheduler_step,
+            clip_norm=clip_norm,
+            precision=precision,
+            compile=compile,
+            frozen=frozen,
+            ema=ema,
+            init_from=init_from,
+            seed=seed,
+            memory_limit=memory_limit,
+            timeout=timeout,
         )
         if (take_over := takeover.get()) is not None:
             take_over(arguments)
-        self._study, engine = start(arguments)
-        self._parts: tuple[Engine, Stepper, Inference] | None = engine, Stepper(engine), Inference(engine)
-        self._context, self._progress = engine.context, engine.progress
-        self._is_lent = False
+        self._study, self._context, engine = start(arguments)
+        self._engine: Engine | None = engine
+        self._progress = engine.progress
+        self._is_gathered = False
         self._failure: BaseException | None = None
         """The last error that ended a call midway."""
         self._positions = PositionTracker()
@@ -120,13 +128,23 @@ class Trainer:
 
     def step(self, batch: Any, *, local: bool = False) -> StepResult:
         """One update on a global batch. With `local`, the batch is already this replica's share."""
-        with self._call("step") as (_, stepper, _):
-            return stepper.step(batch, local=local)
+        with self._call("step") as engine:
+            return engine.step(batch, local=local)
+
+    def backward(self, batch: Any, *, local: bool = False) -> StepResult:
+        """Adds a batch's gradients to those since the last update, as `loss.backward()` does."""
+        with self._call("backward") as engine:
+            return engine.backward(batch, local=local)
+
+    def update(self) -> StepResult:
+        """Sums over the ranks what `backward` has added up, clips it, steps the optimizer, and clears it."""
+        with self._call("update") as engine:
+            return engine.update()
 
     def gradients(self, batch: Any) -> dict[str, Tensor | None]:
         """Each parameter's whole, unclipped gradient on the CPU, or None if it has none. Makes no update."""
-        with self._call("gradients") as (_, stepper, _):
-            return stepper.gradients(batch)
+        with self._call("gradients") as engine:
+            return engine.gradients(batch)
 
     def batches(self, loader: Loader) -> Iterator[Share]:
         """One epoch, in which each replica reads only its rows. For `step`, `evaluate` and `predict`."""
@@ -135,9 +153,9 @@ class Trainer:
                 f"batches takes a shardwise.Loader, not a {type(loader).__name__}. Build one on the same "
                 "data set, or pass your own loader's batches straight to step."
             )
-        with self._call("batches") as (engine, _, _):
+        with self._call("batches") as engine:
             self._positions.track(loader)
-            return engine.splitter.shares(loader)
+            return engine.batches(loader)
 
     def evaluate(
         self, batches: Iterable[Any], metrics: Callable[[Any, Any], Any] | None = None
@@ -146,58 +164,55 @@ class Trainer:
         if isinstance(batches, Mapping | Tensor) or not isinstance(batches, Iterable):
             raise InputError("evaluate takes several batches, or a Loader. For one batch, pass [batch].")
         batches = self.batches(batches) if isinstance(batches, Loader) else batches
-        with self._call("evaluate") as (_, _, inference):
-            return inference.evaluate(batches, metrics)
+        with self._call("evaluate") as engine:
+            return engine.evaluate(batches, metrics)
 
     def predict(self, batch: Any, fn: Callable[[Any, Any], Any]) -> Any:
         """In eval mode: the tensors `fn(model, batch)` for the whole batch, in row order, on the CPU."""
-        with self._call("predict") as (_, _, inference):
-            return inference.predict(batch, fn)
+        with self._call("predict") as engine:
+            return engine.predict(batch, fn)
 
     @contextmanager
     def gathered(self, ema: bool = False) -> Iterator[Any]:
         """The plain, whole model on this rank, for `generate` or sampling."""
-        with ExitStack() as lending:
-            with self._call("gathered") as (engine, _, _):
-                lending.enter_context(FullModel("gathered", engine, ema=ema).lent())
-            lending.callback(setattr, self, "_is_lent", False)
-            self._is_lent = True
-            yield engine.workload.model
+        with ExitStack() as stack:
+            with self._call("gathered") as engine:
+                model = stack.enter_context(engine.summon_full_model(ema=ema))
+            stack.callback(setattr, self, "_is_gathered", False)
+            self._is_gathered = True
+            yield model
 
     def state_dict(self, main_only: bool = False) -> dict[str, Any]:
         """A copy of the whole model on the CPU. With `main_only`, the other ranks get an empty dict."""
-        with self._call("state_dict") as (engine, _, _):
-            return FullModel("state_dict", engine).state_dict(main_only=main_only)
+        with self._call("state_dict") as engine:
+            return engine.state_dict(main_only=main_only)
 
     def export(self, path: Path, *, ema: bool = False) -> None:
         """Writes a folder of safetensors that the plain model, or `from_pretrained`, loads."""
-        with self._call("export") as (engine, _, _), engine.ownership.inside():
-            tensors = FullModel("export", engine, ema=ema).tensors_on_main()
-            export_weights(path, engine.workload.model, tensors, engine.context.world)
+        with self._call("export") as engine, engine.exporting(ema=ema) as (model, tensors):
+            export_weights(path, model, tensors, self._context.world)
 
     def save(self, path: Path, extra: Any = None) -> None:
         """Writes the whole training state, with rank 0's `extra`. `path` holds the old state or the new."""
         from shardwise.checkpoint.save import save_state  # torch's checkpointing is slow to import.
 
-        with self._call("save") as (engine, _, _), engine.ownership.inside():
-            save_state(path, self._training_state("save", engine), engine.context.world, extra)
+        with self._call("save") as engine, engine.saving() as state:
+            state.progress["positions"] = self._positions.state_dict()
+            save_state(path, state, self._context.world, extra)
 
     def load(self, path: Path) -> Any:
         """Resumes from `save`, under any layout and device count. Returns `extra`."""
         from shardwise.checkpoint.load import load_state
 
-        with self._call("load") as (engine, _, _):
-            state = self._training_state("load", engine)
-            extra = load_state(path, state, engine.context.world)
-            engine.parameters.publish().wait()
-        self._positions.load_state_dict(state.progress.pop("positions"))
-        self._progress.resume(state.progress)
+        with self._call("load") as engine, engine.loading() as state:
+            extra = load_state(path, state, self._context.world)
+            self._positions.load_state_dict(state.progress["positions"])
         return extra
 
     def close(self, restore: bool = True) -> None:
         """Gives back the plain, trained model and optimizer.
 
-        Without `restore`, nothing is gathered, and weights that this rank does not hold whole are NaN.
+        Without `restore`, nothing is gathered, and parameters that this rank does not hold in full are NaN.
         """
         first = self._failure if sys.exception() is self._failure else None
         try:
@@ -220,63 +235,48 @@ class Trainer:
             try:
                 self._close(restore=True)
             except NoFitError as failure:
-                if failure is self._failure:  # It ran out midway, and so has lost weights.
+                if failure is self._failure:  # It ran out midway, and so has lost parameters.
                     raise
                 self._close(restore=False)
             return
-        if self._parts is not None and self._context.device.type == "cuda":
-            self._parts[0].is_broken = True  # Freeing an NCCL group waits for the other ranks.
+        if self._context.device.type == "cuda":
+            self._context.is_broken = True  # Freeing an NCCL group waits for the other ranks.
         try:
             self._close(restore=False)  # After an error, the other ranks may never come.
         except Exception as second:
             _note_failed_close(error, second)
 
     def _close(self, restore: bool) -> None:
-        if self._parts is None:
+        if self._engine is None:
             return
-        if restore or self._is_lent:
-            with self._call("close") as (engine, _, _):
-                FullModel("close", engine).restore()
+        if restore or self._is_gathered:
+            with self._call("close") as engine:
+                engine.close(restore=True)
         else:
-            self._parts[0].close()
-        self._parts = self._failure = None
+            self._engine.close(restore=False)
+        self._engine = self._failure = None
 
     @contextmanager
-    def _call(self, name: str) -> Iterator[tuple[Engine, Stepper, Inference]]:
-        if self._parts is None:
+    def _call(self, name: str) -> Iterator[Engine]:
+        """Goes around each public call: it checks the trainer's state, and explains what goes wrong."""
+        if self._engine is None:
             raise InputError(f"{name} was called on a closed trainer. Build another.")
-        if self._is_lent:
+        if self._is_gathered:
             raise InputError(f"{name} was called inside `with trainer.gathered()`. Call it after that block.")
-        if self._parts[0].is_broken:
+        if self._context.is_broken:
             raise RankError(f"{name} was called after a step that failed midway. Start the job again.")
-        engine, world = self._parts[0], self._context.world
+        world = self._context.world
         try:
             with world.watching(name, self._study.arguments.timeout):
-                yield self._parts
+                yield self._engine
         except Exception as error:
             if not is_out_of_memory(error):
-                self._failure = error if engine.is_broken else self._failure
+                self._failure = error if self._context.is_broken else self._failure
                 raise
             clear_frames(error.__traceback__)  # They hold the activations, and closing needs the room.
             rank = error.__cause__.rank if isinstance(error.__cause__, RemoteTraceback) else world.rank
             self._failure = self._study.out_of_memory(self.plan, rank, name)
             raise self._failure from error
-
-    def _training_state(self, label: str, engine: Engine) -> "TrainingState":
-        from shardwise.checkpoint.state import TrainingState
-
-        return TrainingState(
-            model=engine.workload.model,
-            parameters=engine.parameters.shards(),
-            buffers=engine.buffers.shards(label),
-            average=engine.updater.average,
-            optimizer=engine.workload.optimizer,
-            optimized=engine.optimizer.parts,
-            group_of=engine.optimizer.group_of,
-            scheduler=self._study.arguments.scheduler,
-            plan=self.plan,
-            progress=asdict(self._progress) | {"positions": self._positions.state_dict()},
-        )
 
 
 def _note_failed_close(first: BaseException, second: Exception) -> None:

@@ -11,9 +11,9 @@ from torch.optim import lr_scheduler
 from shardwise.checkpoint import planners
 from shardwise.checkpoint.load import load_state
 from shardwise.checkpoint.save import save_state
-from shardwise.checkpoint.state import TrainingState
 from shardwise.checkpoint.storage import CheckpointReader
 from shardwise.distributed.world import world
+from shardwise.engine.state import TrainingState
 from shardwise.model.local_shard import LocalShard, take_shard
 from shardwise.spec.shard import ShardSpec
 from tests.checkpoint.whole import alone, assert_identical

@@ -140,17 +140,21 @@ def test_gathered_lends_the_masters_and_keeps_what_is_written(ranks, layout):
 
 
 @pytest.mark.parametrize("restore", [True, False])
-def test_close_gives_back_the_users_types_and_an_optimizer_that_goes_on(ranks, restore):
+@pytest.mark.parametrize("precision", ["bf16-master", "bf16-true"])
+def test_close_gives_back_the_users_types_and_an_optimizer_that_goes_on(ranks, precision, restore):
     def close():
-        trainer, model, optimizer, batch = llama_trainer("dp=2,zero=0")
+        trainer, model, optimizer, batch = llama_trainer("dp=2,zero=0", precision)
         trainer.step(batch)
-        masters = trainer.state_dict()
-        with pytest.raises(InputError, match=r"trainer\.state_dict"):
-            model.state_dict()  # It would give only the rounded copies.
+        masters = {name: each.float() for name, each in trainer.state_dict().items()}
+        if precision == "bf16-master":
+            with pytest.raises(InputError, match=r"trainer\.state_dict"):
+                model.state_dict()  # It would give only the rounded copies.
         trainer.close(restore)
         torch.testing.assert_close(weights_of(model), masters, rtol=0, atol=0)
         assert set(optimizer.state) == set(model.parameters())
         assert not any(module._forward_pre_hooks for module in model.modules())
+        plain_step(model, optimizer, ARCHITECTURES["Llama"]().loss, batch)
+        assert all(state["exp_avg"].dtype == torch.float32 for state in optimizer.state.values())
 
     ranks(2, close)
 

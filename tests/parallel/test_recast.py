@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardwise.parallel.recompute import weight_copies_dropped
+from shardwise.parallel.recompute import casts_dropped
 from shardwise.profiling.memory_tracker import OperatorObserver
 from tests.architectures import ARCHITECTURES
 from tests.parity import check_parity
@@ -37,7 +37,7 @@ def run(use, context):
 @pytest.mark.parametrize("use", USES)
 def test_no_copy_is_kept_and_the_gradients_keep_their_bits(use):
     expected, kept = run(USES[use], torch.enable_grad())
-    found, alive = run(USES[use], weight_copies_dropped())
+    found, alive = run(USES[use], casts_dropped())
     assert (kept, alive) == (1, 0)
     assert all(map(torch.equal, found, expected))
 
@@ -49,11 +49,11 @@ def test_a_copy_that_was_changed_is_kept():
             copy.round_()
         return functional.linear(x, copy)
 
-    assert all(map(torch.equal, run(use, weight_copies_dropped())[0], run(use, torch.enable_grad())[0]))
+    assert all(map(torch.equal, run(use, casts_dropped())[0], run(use, torch.enable_grad())[0]))
 
 
 def test_overwriting_a_saved_tensor_still_raises():
-    with weight_copies_dropped():
+    with casts_dropped():
         result = torch.ones(2, requires_grad=True).exp()
     with pytest.raises(RuntimeError, match="inplace"):
         result.mul_(2).sum().backward()

@@ -10,9 +10,10 @@ from shardwise.checkpoint.manifest import MANIFEST_FILE, damaged
 from shardwise.checkpoint.names import differences, plain_name, shape_difference
 from shardwise.checkpoint.plain_data import decode
 from shardwise.checkpoint.planners import ShardLoadPlanner, keyed
-from shardwise.checkpoint.state import TrainingState, restore_generators
+from shardwise.checkpoint.state import restore_generators
 from shardwise.checkpoint.storage import CheckpointReader
 from shardwise.distributed.world import FOREVER_SECONDS, World
+from shardwise.engine.state import TrainingState
 from shardwise.errors import CheckpointError, ShardwiseWarning
 
 _VALUES = ("extra", "progress", "optimizer", "scheduler", "generators")

@@ -9,7 +9,7 @@ from shardwise.checkpoint.manifest import Entry
 from shardwise.checkpoint.names import listing, plain_name
 from shardwise.checkpoint.plain_data import encode
 from shardwise.checkpoint.raw import DTYPES
-from shardwise.checkpoint.state import TrainingState
+from shardwise.engine.state import TrainingState
 from shardwise.model.local_shard import LocalShard
 from shardwise.model.optimizer import is_per_element, state_device
 from shardwise.model.placeholders import placeholder

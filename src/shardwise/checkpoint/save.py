@@ -12,9 +12,10 @@ from shardwise.checkpoint.manifest import Entry, Manifest
 from shardwise.checkpoint.packaging import packaging_of
 from shardwise.checkpoint.plain_data import encode
 from shardwise.checkpoint.planners import ShardSavePlanner, keyed
-from shardwise.checkpoint.state import TrainingState, capture_generators, describe_scheduler
+from shardwise.checkpoint.state import capture_generators, describe_scheduler
 from shardwise.checkpoint.storage import write_chunks
 from shardwise.distributed.world import FOREVER_SECONDS, World
+from shardwise.engine.state import TrainingState
 from shardwise.errors import CheckpointError, RankError
 from shardwise.model.local_shard import LocalShard
 from shardwise.model.optimizer import scalar_state_keys

@@ -1,37 +1,11 @@
-"""What one rank saves or loads: its shards, its RNG state and the scheduler."""
+"""The state around the model: each rank's RNG state, and the scheduler."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
 from shardwise.data.rng_state import RNGState
-from shardwise.model.local_shard import LocalShard
-from shardwise.spec.plan import Plan
-
-
-@dataclass
-class TrainingState:
-    model: nn.Module
-    """Only its names, ties and configuration are read."""
-    parameters: list[LocalShard]
-    """Frozen ones too. A tied weight appears once, under its first name."""
-    buffers: list[LocalShard]
-    """The persistent ones."""
-    average: list[LocalShard] | None
-    """None without `ema`. An idle rank of a trainer with `ema` has an empty list."""
-    optimizer: Optimizer
-    optimized: list[LocalShard]
-    """Each `tensor` is the very object in the optimizer's groups."""
-    group_of: dict[str, int]
-    """The optimizer group of each weight in the whole model, the same on every rank."""
-    scheduler: Any | None
-    plan: Plan
-    progress: dict[str, Any]
-    """Plain data: steps, seed, loss scale, loader positions. Rank 0's is saved; a load replaces it."""
 
 
 def capture_generators(device: torch.device) -> dict[str, Any]:

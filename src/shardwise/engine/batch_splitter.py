@@ -16,46 +16,53 @@ from shardwise.spec.rows import split_rows
 T = TypeVar("T")
 
 
-class _Claim(NamedTuple):
+class _BatchSummary(NamedTuple):
     """What one rank says of its batch."""
 
     kind: str
+    """One of "global", "local", or "share" for a batch from a `Loader`."""
     setting: Hashable
     rows: int
     checksum: int
 
 
 class LocalBatch(NamedTuple):
+    """One replica's part of a global batch."""
+
     batch: Any
     """This replica's rows. None if it has none."""
     rows_by_replica: tuple[int, ...]
-    claim: _Claim
+    summary: _BatchSummary
     device_checksum: Tensor | None
     """Of the values on the device, if the ranks have yet to compare them: see `BatchSplitter.confirm`."""
 
 
-class _Ballot(NamedTuple):
-    """The claims of any number of ranks, summed up. Only if they disagree is each one's looked at."""
+class _Agreement(NamedTuple):
+    """The summaries of any number of ranks, summed up. Only if they disagree is each one's looked at."""
 
-    way: tuple[str, Hashable] | None
+    call: tuple[str, Hashable] | None
     """The kind and the setting. None if they differ."""
-    balance: int
-    """The sum of `BatchSplitter.vote`."""
+    checksum_sum: int
+    """The sum of `BatchSplitter.weighted_checksum`."""
     replicas_by_rows: dict[int, int]
     """Of local batches: a bit for each replica that has so many rows."""
 
     @property
     def is_agreed(self) -> bool:
-        return self.way is not None and self.balance == 0
+        return self.call is not None and self.checksum_sum == 0
 
-    def merged(self, other: "_Ballot") -> "_Ballot":
+    def merged(self, other: "_Agreement") -> "_Agreement":
         replicas = dict(self.replicas_by_rows)
         for rows, bits in other.replicas_by_rows.items():
             replicas[rows] = replicas.get(rows, 0) | bits
-        return _Ballot(self.way if self.way == other.way else None, self.balance + other.balance, replicas)
+        return _Agreement(
+            self.call if self.call == other.call else None, self.checksum_sum + other.checksum_sum, replicas
+        )
 
 
 class BatchSplitter:
+    """Splits batches among the replicas, and checks that the ranks passed the same one."""
+
     def __init__(self, context: ParallelContext, min_rows: int) -> None:
         self._context = context
         self._min_rows = min_rows
@@ -68,11 +75,12 @@ class BatchSplitter:
     def take(
         self, label: str, batch: Any, *, local: bool, setting: Callable[[], Hashable], defer: bool = False
     ) -> LocalBatch:
-        """`setting` gives what else must be the same on all ranks. What it raises is raised on all.
+        """This replica's rows of `batch`.
 
-        With `defer` it does not wait for the device, and the caller must `confirm` the portion.
+        `setting` gives what else must be the same on all ranks. What it raises is raised on all.
+        With `defer` it does not wait for the device, and the caller must `confirm` the result.
         """
-        return self._agree(label, batch, lambda: self._claim(batch, local, setting(), defer), None)[0]
+        return self._agree(label, batch, lambda: self._summarise(batch, local, setting(), defer), None)[0]
 
     def take_and_run(
         self,
@@ -83,87 +91,94 @@ class BatchSplitter:
         work: Callable[[LocalBatch], T],
         combine: Callable[[T, T], T],
     ) -> tuple[LocalBatch, T]:
-        """For work that waits for no other rank: one reduction carries the claims and the results. Defers."""
-        return self._agree(label, batch, lambda: self._claim(batch, False, setting(), True), (work, combine))
+        """As `take` with `defer`, for `work` that needs no other rank: one reduction then serves both."""
+        return self._agree(
+            label, batch, lambda: self._summarise(batch, False, setting(), True), (work, combine)
+        )
 
-    def vote(self, claim: _Claim, device_checksum: int = 0) -> int:
-        """Over all ranks these add up to zero, if those that must pass the same batch do."""
-        context, digest = self._context, hash((claim.rows, claim.checksum, device_checksum))
-        if claim.kind != "local":
+    def weighted_checksum(self, summary: _BatchSummary, device_checksum: int = 0) -> int:
+        """A checksum whose sum over the ranks is zero, if those that must pass the same batch do.
+
+        One of n such ranks gives its checksum times (1 - n), so that a sum can stand in for an all-gather.
+        """
+        context, digest = self._context, hash((summary.rows, summary.checksum, device_checksum))
+        if summary.kind != "local":
             return digest * (1 - context.world.size if context.world.rank == 0 else 1)
         if context.is_idle:
             return 0
-        is_first = context.coordinate.pp == context.coordinate.tp == 0
-        return hash((context.replica, digest)) * (
-            1 - context.layout.pp * context.layout.tp if is_first else 1
-        )
+        weight = 1 - context.ranks_per_replica if context.rank_in_replica == 0 else 1
+        return hash((context.replica, digest)) * weight
 
-    def confirm(self, label: str, portion: LocalBatch, balance: int) -> None:
-        """`balance` is the sum of the ranks' votes, with their device checksums."""
-        if balance:
-            on_device = 0 if portion.device_checksum is None else int(portion.device_checksum)
-            self._compare(label, portion.claim._replace(checksum=portion.claim.checksum ^ on_device))
+    def confirm(self, label: str, mine: LocalBatch, checksum_sum: int) -> None:
+        """`checksum_sum` is the sum of the ranks' weighted checksums, with the device's part."""
+        if checksum_sum:
+            on_device = 0 if mine.device_checksum is None else int(mine.device_checksum)
+            self._compare(label, mine.summary._replace(checksum=mine.summary.checksum ^ on_device))
 
     def _agree(
         self,
         label: str,
         batch: Any,
-        make_claim: Callable[[], tuple[_Claim, Tensor | None]],
+        summarise: Callable[[], tuple[_BatchSummary, Tensor | None]],
         job: tuple[Callable[[LocalBatch], Any], Callable[[Any, Any], Any]] | None,
     ) -> tuple[LocalBatch, Any]:
         context, mine = self._context, []
 
-        def cast() -> tuple[_Ballot, Any]:
-            mine.append(make_claim())
-            claim, on_device = mine[0]
-            rows = {claim.rows: 1 << context.replica} if claim.kind == "local" and not context.is_idle else {}
-            ballot = _Ballot(claim[:2], self.vote(claim), rows)
-            return ballot, job and job[0](self._portion(label, batch, claim, on_device, ballot))
+        def contribute() -> tuple[_Agreement, Any]:
+            mine.append(summarise())
+            summary, on_device = mine[0]
+            rows = (
+                {summary.rows: 1 << context.replica}
+                if summary.kind == "local" and not context.is_idle
+                else {}
+            )
+            agreement = _Agreement(summary[:2], self.weighted_checksum(summary), rows)
+            return agreement, job and job[0](self._local_batch(label, batch, summary, on_device, agreement))
 
-        def merge(low: tuple[_Ballot, Any], high: tuple[_Ballot, Any]) -> tuple[_Ballot, Any]:
-            ballot = low[0].merged(high[0])
-            return ballot, job[1](low[1], high[1]) if job and ballot.way else None
+        def merge(low: tuple[_Agreement, Any], high: tuple[_Agreement, Any]) -> tuple[_Agreement, Any]:
+            agreement = low[0].merged(high[0])
+            return agreement, job[1](low[1], high[1]) if job and agreement.call else None
 
-        ballot, result = context.world.run_and_reduce(label, cast, merge)
-        claim, on_device = mine[0]
-        if not ballot.is_agreed:  # They may only differ in which tensors are on the device.
-            claim = claim if on_device is None else claim._replace(checksum=fingerprint(batch))
-            self._compare(label, claim)
+        agreement, result = context.world.run_and_reduce(label, contribute, merge)
+        summary, on_device = mine[0]
+        if not agreement.is_agreed:  # They may only differ in which tensors are on the device.
+            summary = summary if on_device is None else summary._replace(checksum=fingerprint(batch))
+            self._compare(label, summary)
             on_device = None
-        return self._portion(label, batch, claim, on_device, ballot), result
+        return self._local_batch(label, batch, summary, on_device, agreement), result
 
-    def _compare(self, label: str, claim: _Claim) -> None:
-        """Raises on all ranks if their claims differ, and says whose do."""
-        claims = self._context.world.all_gather_object(label, claim)
-        if len({each[:2] for each in claims}) > 1:
+    def _compare(self, label: str, summary: _BatchSummary) -> None:
+        """Raises on all ranks if their summaries differ, and says whose do."""
+        summaries = self._context.world.all_gather_object(label, summary)
+        if len({each[:2] for each in summaries}) > 1:
             raise RankError(
                 f"The ranks call {label} in different ways: some are in eval mode, pass local=True or have "
                 "run out of batches, and others not. Every rank must make the same calls."
             )
-        if claim.kind == "local":
-            self._compare_within_replicas(claims)
-        elif others := [rank for rank, each in enumerate(claims) if each != claims[0]]:
+        if summary.kind == "local":
+            self._compare_within_replicas(summaries)
+        elif others := [rank for rank, each in enumerate(summaries) if each != summaries[0]]:
             raise InputError(
                 f"The batch that {name_ranks(others)} passed to {label} differs from rank 0's, so rows would "
                 "be lost. Every rank passes the same global batch: read it with shardwise.Loader, or seed "
                 "your shuffling and augmentation. If each replica reads its own share, pass local=True."
             )
 
-    def _portion(
-        self, label: str, batch: Any, claim: _Claim, on_device: Tensor | None, ballot: _Ballot
+    def _local_batch(
+        self, label: str, batch: Any, summary: _BatchSummary, on_device: Tensor | None, agreement: _Agreement
     ) -> LocalBatch:
         context = self._context
-        if claim.kind == "local":
-            rows = _rows_by_replica(frozenset(ballot.replicas_by_rows.items()), context.layout.replicas)
+        if summary.kind == "local":
+            rows = _rows_by_replica(frozenset(agreement.replicas_by_rows.items()), context.layout.replicas)
         elif isinstance(batch, Share):
             batch, rows = batch.batch, batch.rows_by_replica
         else:
-            rows = self._split(claim.rows)
+            rows = self._split(summary.rows)
             batch = rows_of_part(batch, rows, context.replica)
         if not any(rows):
             raise InputError(f"The batch given to {label} has no rows. Leave empty batches out.")
         return LocalBatch(
-            batch if not context.is_idle and rows[context.replica] else None, rows, claim, on_device
+            batch if not context.is_idle and rows[context.replica] else None, rows, summary, on_device
         )
 
     def even_parts(self, rows: int, parts: int) -> list[int]:
@@ -172,25 +187,27 @@ class BatchSplitter:
             return [rows] if rows else []
         return [count for count in split_rows(rows, [1.0] * parts, self._min_rows) if count]
 
-    def _claim(self, batch: Any, local: bool, setting: Hashable, defer: bool) -> tuple[_Claim, Tensor | None]:
+    def _summarise(
+        self, batch: Any, local: bool, setting: Hashable, defer: bool
+    ) -> tuple[_BatchSummary, Tensor | None]:
         context = self._context
         if isinstance(batch, Share):
             if len(batch.rows_by_replica) != context.layout.replicas:
                 raise InputError("This batch comes from another trainer's batches(). Use this trainer's own.")
-            return _Claim("share", setting, sum(batch.rows_by_replica), batch.token), None
+            return _BatchSummary("share", setting, sum(batch.rows_by_replica), batch.token), None
         rows = 0 if local and batch is None else count_rows(batch)
-        has_peers = (context.layout.pp * context.layout.tp if local else context.world.size) > 1
+        has_peers = (context.ranks_per_replica if local else context.world.size) > 1
         checksum = fingerprint(batch, host_only=defer) if has_peers else 0
         on_device = device_fingerprint(batch, context.device) if has_peers and defer else None
-        return _Claim("local" if local else "global", setting, rows, checksum), on_device
+        return _BatchSummary("local" if local else "global", setting, rows, checksum), on_device
 
-    def _compare_within_replicas(self, claims: Sequence[_Claim]) -> None:
+    def _compare_within_replicas(self, summaries: Sequence[_BatchSummary]) -> None:
         mesh, firsts = self._context.mesh, dict[int, int]()
         for rank in self._context.working_ranks:
-            place = mesh.coordinate(rank)
-            assert place is not None
-            first = firsts.setdefault(self._context.replica_at(place), rank)
-            if claims[rank] != claims[first]:
+            coordinate = mesh.coordinate(rank)
+            assert coordinate is not None
+            first = firsts.setdefault(mesh.replica(coordinate), rank)
+            if summaries[rank] != summaries[first]:
                 raise InputError(
                     f"Ranks {first} and {rank} work on one replica under {mesh.layout}, but passed different "
                     "batches with local=True. Choose the share, and seed its augmentation, by "
@@ -199,7 +216,7 @@ class BatchSplitter:
 
 
 def rows_of_part(batch: Any, rows: Sequence[int], part: int) -> Any:
-    """None for a part without rows."""
+    """One part of a batch that is cut into parts of these sizes. None if it has no rows."""
     if not rows[part] or rows[part] == sum(rows):
         return batch if rows[part] else None
     start = sum(rows[:part])

@@ -1,40 +1,55 @@
-"""Applying a plan to a model, and taking it back."""
+"""The engine: everything that one rank does with a model under a plan. All ranks make the same calls."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Protocol
+from dataclasses import asdict, dataclass, field, replace
+from math import isfinite, nan
+from typing import Any
 
 from torch import Tensor, nn
 
 from shardwise.analysis.analyse import ModelAnalysis
+from shardwise.data.loader import Loader, Share
 from shardwise.engine.batch_splitter import BatchSplitter
-from shardwise.engine.optimizer import ShardedOptimizer
+from shardwise.engine.forward_backward import BatchResult, ForwardBackward
+from shardwise.engine.full_model import FullModel
+from shardwise.engine.inference import Inference, OfBatch
+from shardwise.engine.metrics import LossTotals
+from shardwise.engine.optimizer import ShardedOptimizer, UpdateRule
 from shardwise.engine.ownership import Ownership
-from shardwise.engine.update import FIRST_LOSS_SCALE, Progress, Updater, UpdateRule
+from shardwise.engine.progress import FIRST_LOSS_SCALE, Progress
+from shardwise.engine.result import StepResult
+from shardwise.engine.state import TrainingState
+from shardwise.errors import InputError, ShardwiseWarning
 from shardwise.model.optimizer import fused
-from shardwise.model.patching import replace_parameters
-from shardwise.model.placeholders import stand_ins_for_empty
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
-from shardwise.parallel import parameters
-from shardwise.parallel.buffers import Buffers
+from shardwise.parallel.apply import StateSource, apply_plan
 from shardwise.parallel.context import ParallelContext
-from shardwise.parallel.ddp import Reducer
-from shardwise.parallel.fsdp import FSDP
-from shardwise.parallel.patches import Patches
-from shardwise.parallel.pipeline.executor import PipelineExecutor
+from shardwise.parallel.ddp import LocalGradients
+from shardwise.parallel.full_tensor import ShardedTensors
 
 
-class Source(parameters.ParameterSource, Protocol):
-    def buffers(self) -> dict[str, Tensor]: ...
+@dataclass
+class _Batches:
+    """What the batches of one update add up to."""
+
+    gradients: LocalGradients = field(default_factory=LocalGradients)
+    loss: float = 0.0
+    totals: LossTotals = field(default_factory=LossTotals)
+    used: int = 0
+    has_finite_loss: bool = False
+
+    def add(self, result: BatchResult) -> None:
+        self.loss += result.loss
+        self.totals = LossTotals.total((self.totals, result.totals))
+        self.used |= result.used
+        self.has_finite_loss |= isfinite(result.loss) and result.totals.count != 0
 
 
 class Engine:
-    """The parts that run a plan on this rank.
-
-    The stages and the tensor split decide which part of which weight a rank holds, and `fsdp` and `zero`
-    divide that. Around each call of a unit go, from the outside in: replay, gathering, recompute, compile.
-    """
+    """Owns forward and backward, the optimizer's step, and their state. `Trainer` documents the verbs."""
 
     def __init__(
         self,
@@ -42,83 +57,213 @@ class Engine:
         analysis: ModelAnalysis,
         tp_plan: TensorParallelPlan,
         context: ParallelContext,
-        rule: UpdateRule,
         *,
+        rule: UpdateRule,
         seed: int,
         compile: bool,
-        source: Source | None,
+        source: StateSource | None,
         from_source: frozenset[str],
     ) -> None:
-        self.workload, self.analysis, self.context = workload, analysis, context
         self.progress = Progress(seed, FIRST_LOSS_SCALE if workload.policy.rules.scales_loss else None)
-        self.is_broken = False
-        structure, layout = analysis.structure, context.layout
-        self._settings = ExitStack()
-        _replace_empty_weights(workload)
-        self._settings.enter_context(workload.training_setup())
-        self._settings.enter_context(fused(workload.optimizer, workload.policy.master_dtype))
-        self._settings.enter_context(_frozen_in_compute_types(workload))
+        self._workload, self._context, self._rule = workload, context, rule
+        self._undo = ExitStack()
+        self._model = model = apply_plan(
+            workload,
+            analysis,
+            tp_plan,
+            context,
+            compile=compile,
+            source=source,
+            from_source=from_source,
+            undo=self._undo,
+        )
+        self._parameters, self._buffers, self._patches = model.parameters, model.buffers, model.patches
+        self._undo.enter_context(fused(workload.optimizer, workload.policy.master_dtype))
+        self._optimizer = ShardedOptimizer(workload.optimizer, model.parameters, context, rule)
+        is_replicated = context.layout.dp == context.world.size and not model.parameters.has_masters
+        self._ownership = Ownership(workload, is_replicated=is_replicated)
+        self._splitter = BatchSplitter(context, analysis.structure.min_rows)
+        self._forward_backward = ForwardBackward(
+            model,
+            self._splitter,
+            analysis.normalization,
+            self.progress,
+            self._ownership,
+            check=self._check_unchanged,
+        )
+        self._inference = Inference(model, self._splitter, analysis, self.progress, self._ownership)
+        self._pending: _Batches | None = None
+        """What `backward` has added up since the last update."""
 
-        self.parameters = parameters.Parameters(workload, structure, tp_plan, context)
-        self.parameters.fill(source, from_source)
-        self.patches = Patches(workload, tp_plan, context)
-        self.buffers = Buffers(workload, structure, context)
-        self.buffers.fill(source.buffers() if source else {})
-        self.optimizer = ShardedOptimizer(workload.optimizer, self.parameters, context)
-        self.updater = Updater(workload.optimizer, self.parameters, rule)
+    def step(self, batch: Any, *, local: bool) -> StepResult:
+        """`backward` and `update` in one, so that the gradients are summed while backward still runs."""
+        if self._pending is not None:
+            self.backward(batch, local=local)
+            return self.update()
+        with self._forward_backward.reduced("step", batch, local=local) as result:
+            batches = _Batches()
+            batches.add(result)
+            self.progress.attempts += 1
+            outcome = self._update(batches, result.scale, result.norm)
+        _mark_trained(batch)
+        return outcome
 
-        self.splitter = BatchSplitter(context, structure.min_rows)
-        self.reducer = Reducer(self.parameters.buckets, self.parameters.stores, context)
-        sharding = FSDP(self.parameters.stores, self.reducer, structure, context)
-        self.passes = PipelineExecutor(workload, analysis, context, self.reducer, sharding, compile)
-        is_whole = layout.dp == context.world.size and not self.parameters.has_masters
-        self.ownership = Ownership(workload, is_whole=is_whole)
+    def backward(self, batch: Any, *, local: bool) -> StepResult:
+        earlier, self._pending = self._pending, None
+        batches = earlier or _Batches()
+        try:
+            result, batches.gradients = self._forward_backward.accumulate(
+                "backward", batch, batches.gradients, local=local
+            )
+        except BaseException as error:
+            if earlier is not None:  # Under some layouts, this batch is already mixed in with them.
+                error.add_note("The gradients of the earlier backward calls since the last update are lost.")
+            raise
+        batches.add(result)
+        self._pending = batches
+        self.progress.attempts += 1
+        _mark_trained(batch)
+        return StepResult(result.loss, result.totals.mean_metrics(), grad_norm=nan, skipped=False)
+
+    def update(self) -> StepResult:
+        def check() -> None:
+            if self._pending is None:
+                raise InputError("update has no gradients to apply. Call backward(batch) first, or use step.")
+            self._check_unchanged()
+
+        self._context.world.run_and_reduce("update", check, lambda *_: None)
+        batches, self._pending = self._pending, None
+        assert batches is not None
+        with self._forward_backward.reduced_from("update", batches.gradients, batches.used) as norm:
+            return self._update(batches, 1.0, norm if batches.totals.count else nan)
+
+    def gradients(self, batch: Any) -> dict[str, Tensor | None]:
+        while True:
+            with self._forward_backward.reduced("gradients", batch, local=False) as result:
+                if isfinite(result.norm) or (self.progress.loss_scale or 1) <= 1:
+                    return self._full_gradients(result.scale)
+            self.progress.adjust_scale(overflowed=True)
+
+    def batches(self, loader: Loader) -> Iterator[Share]:
+        return self._splitter.shares(loader)
+
+    def evaluate(self, batches: Iterable[Any], metrics: OfBatch | None) -> dict[str, float]:
+        return self._inference.evaluate(batches, metrics)
+
+    def predict(self, batch: Any, fn: OfBatch) -> Any:
+        return self._inference.predict(batch, fn)
 
     @contextmanager
-    def in_collectives(self) -> Iterator[None]:
-        """An error in here may leave other ranks in the middle of an exchange."""
-        try:
-            yield
-        except BaseException:
-            self.is_broken = self.context.world.size > 1
-            raise
+    def summon_full_model(self, *, ema: bool) -> Iterator[nn.Module]:
+        with self._full_model("gathered", ema=ema).summoned(), self._ownership.released():
+            yield self._workload.model
 
-    def close(self, whole: Callable[[str], Tensor | None] | None = None) -> None:
-        """Without `whole`, it waits for no other rank, and weights that are not whole here become NaN."""
-        self.ownership.close()
-        self.reducer.close()
-        self.patches.remove()
-        here = {shard.name: shard.tensor for shard in self.parameters.shards() if shard.spec.is_whole}
-        self.parameters.give_back(whole or here.get)
-        if whole is not None:
-            self.optimizer.gather_state()
-        self._settings.close()
-        self.optimizer.close()
-        if not self.is_broken:  # Freeing a group waits for its collectives.
-            self.context.groups.close()
+    def state_dict(self, *, main_only: bool) -> dict[str, Any]:
+        with self._ownership.inside():
+            return self._full_model("state_dict").state_dict(main_only=main_only)
+
+    @contextmanager
+    def exporting(self, *, ema: bool) -> Iterator[tuple[nn.Module, Iterator[tuple[str, Tensor]]]]:
+        """The model, for its names and configuration, and its full tensors on rank 0."""
+        with self._ownership.inside():
+            yield self._workload.model, self._full_model("export", ema=ema).tensors_on_rank0()
+
+    @contextmanager
+    def saving(self) -> Iterator[TrainingState]:
+        if self._pending is not None:
+            raise InputError(
+                "save was called between backward and update, and a checkpoint holds no gradients. "
+                "Call update() first."
+            )
+        with self._ownership.inside():
+            yield self._training_state("save")
+
+    @contextmanager
+    def loading(self) -> Iterator[TrainingState]:
+        """The caller fills the state, and training goes on from there."""
+        state = self._training_state("load")
+        yield state
+        self._parameters.publish().wait()
+        self.progress.resume(state.progress)
+        self._pending = None
+
+    def close(self, *, restore: bool) -> None:
+        """Without `restore` it waits for no other rank, and parameters that are not full here become NaN."""
+        if not restore:
+            self._close(None)
+            return
+        full_model = self._full_model("close")
+        full_model.check_room_for_optimizer(self._optimizer.primary_state_bytes())
+        had_gradients = self._pending is not None
+        with self._context.in_collectives():
+            self._close(full_model)
+        if had_gradients and self._context.world.rank == 0:
+            message = "The trainer was closed between backward and update, so those batches made no update."
+            warnings.warn(message, ShardwiseWarning, stacklevel=4)
+
+    def _close(self, full_model: FullModel | None) -> None:
+        self._pending = None
+        self._ownership.close()
+        local = {shard.name: shard.tensor for shard in self._parameters.shards() if shard.spec.is_whole}
+        self._parameters.restore(full_model.on_all_ranks if full_model else local.get)
+        if full_model is not None:
+            self._optimizer.gather_state()
+        self._undo.close()
+        self._optimizer.close()
+        self._context.close()
+
+    def _update(self, batches: _Batches, scale: float, norm: float) -> StepResult:
+        """The optimizer's gradients times `scale` are those of the batches, and have this norm."""
+        progress, count = self.progress, batches.totals.count
+        skipped = not (batches.has_finite_loss and isfinite(norm))
+        if not skipped:
+            with self._context.in_collectives():
+                self._optimizer.step(scale, norm)
+            progress.steps += 1
+        elif self._context.world.rank == 0 and not (
+            isfinite(batches.loss) and (progress.loss_scale or 1) > 1
+        ):
+            what = "a gradient" if isfinite(batches.loss) else "the loss"
+            why = f"{what} is not finite" if count else "the batch holds nothing that counts"
+            message = f"Batch {progress.attempts} made no update, on any rank, because {why}."
+            warnings.warn(message, ShardwiseWarning, stacklevel=4)
+        if count:
+            progress.adjust_scale(overflowed=not isfinite(norm))
+        return StepResult(batches.loss, batches.totals.mean_metrics(), grad_norm=norm, skipped=skipped)
+
+    def _check_unchanged(self) -> None:
+        self._optimizer.check_unchanged()
+        self._patches.check()
+        self._parameters.check_unchanged()
+
+    def _full_gradients(self, scale: float) -> dict[str, Tensor | None]:
+        gradients = ((shard, shard.tensor.grad) for shard in self._optimizer.shards)
+        shards = (replace(shard, tensor=grad.to_dense()) for shard, grad in gradients if grad is not None)
+        tensors = ShardedTensors("gradients", self._context, shards)
+        fulls = ((name, tensors.full_tensor(name, self._context.all_ranks)) for name in tensors.names)
+        found = {name: full.cpu() * scale for name, full in fulls if full is not None}
+        return {name: found.get(name) for name in self._parameters.by_name}
+
+    def _full_model(self, label: str, *, ema: bool = False) -> FullModel:
+        if ema and self._optimizer.average is None:
+            raise InputError("This trainer keeps no moving average. Build it with ema=0.999, say.")
+        return FullModel(label, self._model, average=self._optimizer.average if ema else None)
+
+    def _training_state(self, label: str) -> TrainingState:
+        return TrainingState(
+            model=self._workload.model,
+            parameters=self._parameters.shards(),
+            buffers=self._buffers.shards(label),
+            average=self._optimizer.average,
+            optimizer=self._workload.optimizer,
+            optimized=self._optimizer.shards,
+            group_of=self._optimizer.group_of,
+            scheduler=self._rule.scheduler,
+            plan=self._context.plan,
+            progress=asdict(self.progress),
+        )
 
 
-@contextmanager
-def _frozen_in_compute_types(workload: Workload) -> Iterator[None]:
-    """The values that this rounds wait on the host, and come back at the end."""
-    policy = workload.policy
-    parameters = nn.ModuleList(workload.frozen).parameters()
-    originals = {each: each.data.cpu() for each in parameters if policy.compute_dtype(each) != each.dtype}
-    for parameter in originals:
-        parameter.data = parameter.data.to(policy.compute_dtype(parameter))
-    try:
-        with policy.casts(workload.frozen):
-            yield
-    finally:
-        for parameter, original in originals.items():
-            parameter.data = original.to(parameter.device)
-
-
-def _replace_empty_weights(workload: Workload) -> None:
-    stand_ins = stand_ins_for_empty(workload.model, workload.device)
-    replace_parameters(workload.model, stand_ins)
-    optimizer = workload.optimizer
-    for group in optimizer.param_groups:
-        group["params"] = [stand_ins.get(parameter, parameter) for parameter in group["params"]]
-    for empty in [parameter for parameter in optimizer.state if parameter in stand_ins]:
-        optimizer.state[stand_ins[empty]] = optimizer.state.pop(empty)
+def _mark_trained(batch: Any) -> None:
+    if isinstance(batch, Share):
+        batch.mark_trained()

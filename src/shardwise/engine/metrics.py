@@ -16,7 +16,7 @@ from shardwise.errors import InputError
 from shardwise.parallel.slice_loss import SliceLoss
 
 T = TypeVar("T")
-_Span = tuple[float, float]
+_Range = tuple[float, float]
 """The least and the greatest."""
 
 
@@ -42,9 +42,9 @@ class _NewTerm(NamedTuple):
     """A term that the example's loss did not have, over the slices that have it."""
 
     slices: int
-    weights: _Span
+    weights: _Range
     """Its count over the loss's."""
-    values: _Span
+    values: _Range
 
     def merged(self, other: "_NewTerm") -> "_NewTerm":
         spans = _joined(self.weights, other.weights), _joined(self.values, other.values)
@@ -53,6 +53,8 @@ class _NewTerm(NamedTuple):
 
 @dataclass
 class LossTotals:
+    """The sums over some slices, from which the loss and metrics of all their rows follow."""
+
     loss: float = 0.0
     """Weighted by count, unless the loss is a sum."""
     count: float = 0.0
@@ -138,6 +140,6 @@ class LossTotals:
         return {name: weighted / count for name, (weighted, count) in self.metrics.items()}
 
 
-def _joined(first: _Span, second: _Span) -> _Span:
+def _joined(first: _Range, second: _Range) -> _Range:
     ends = first + second
     return (nan, nan) if any(map(isnan, ends)) else (min(ends), max(ends))

@@ -1,11 +1,13 @@
-"""Pointing the user's optimizer at this rank's part of the weights, and back again."""
+"""The user's optimizer on this rank's shards: its step, and moving its state there and back."""
 
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from shardwise._torch_compat import blend_all, scale_all
 from shardwise.errors import InputError
 from shardwise.model.local_shard import LocalShard, take_shard
 from shardwise.model.optimizer import is_per_element, scalar_state_keys, state_device
@@ -16,7 +18,7 @@ from shardwise.spec.shard import ShardSpec
 
 
 class _Entries(NamedTuple):
-    """One weight's state, without its large tensors."""
+    """One parameter's state, without its large tensors."""
 
     per_element: list[str]
     unfilled: list[str]
@@ -24,31 +26,68 @@ class _Entries(NamedTuple):
     others: dict[str, Any]
 
 
+@dataclass(frozen=True)
+class UpdateRule:
+    """What goes with the optimizer's step."""
+
+    clip_norm: float | None
+    scheduler: Any
+    steps_scheduler: bool
+    """False if there is no scheduler, or if the user steps it."""
+    ema: float | None
+
+
 class ShardedOptimizer:
-    def __init__(self, optimizer: Optimizer, parameters: Parameters, context: ParallelContext) -> None:
+    """Points the optimizer's parameter groups at what this rank updates, until `close`."""
+
+    def __init__(
+        self, optimizer: Optimizer, parameters: Parameters, context: ParallelContext, rule: UpdateRule
+    ) -> None:
+        self._parameters, self._rule = parameters, rule
         self._optimizer = optimizer
         self._context = context
         names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.by_name.items()}
         self._groups = [dict(group, params=list(group["params"])) for group in optimizer.param_groups]
         self._names = [[names[parameter] for parameter in group["params"]] for group in self._groups]
         self.group_of = {name: number for number, group in enumerate(self._names) for name in group}
-        self._wholes = [
+        self._originals = [
             LocalShard(
                 name,
-                ShardSpec(parameters.given[name].shape),
+                ShardSpec(parameters.original[name].shape),
                 parameters.by_name[name],
                 context.world.rank == 0,
             )
             for name in self.group_of
             if parameters.by_name[name].requires_grad
         ]
-        self.parts = parameters.optimized()
+        self.shards = parameters.optimized()
         if context.world.rank > 0:
-            for shard in self._wholes:
+            for shard in self._originals:
                 optimizer.state.pop(shard.tensor, None)
-        self._move_state("Trainer", self._wholes, self.parts, context.working_ranks)
-        self._point_at({shard.name: shard.tensor for shard in self.parts})
+        self._move_state("Trainer", self._originals, self.shards, context.working_ranks)
+        self._point_at({shard.name: shard.tensor for shard in self.shards})
         self._sizes = self._group_sizes()
+        self.average: list[LocalShard] | None = None
+        if rule.ema is not None:
+            self.average = [replace(shard, tensor=_copy_for_average(shard.tensor)) for shard in self.shards]
+
+    def step(self, scale: float, norm: float) -> None:
+        """Clips, steps the optimizer and the scheduler, and moves the average.
+
+        The gradients times `scale` are the true ones, and have this norm over all ranks.
+        """
+        rule, tensors = self._rule, [shard.tensor for shard in self.shards]
+        if rule.clip_norm is not None:
+            scale *= min(1.0, rule.clip_norm / (norm + 1e-6))  # As clip_grad_norm_ does.
+        if scale != 1:
+            scale_all([tensor.grad for tensor in tensors if tensor.grad is not None], scale)
+        self._optimizer.step()
+        publishing = self._parameters.publish()
+        if self.average is not None and rule.ema is not None:
+            blend_all([shard.tensor for shard in self.average], [x.detach() for x in tensors], 1 - rule.ema)
+        publishing.wait()
+        if rule.steps_scheduler:
+            rule.scheduler.step()
 
     def check_unchanged(self) -> None:
         if self._group_sizes() != self._sizes:
@@ -57,27 +96,32 @@ class ShardedOptimizer:
                 "Call trainer.close(), change them, and build another Trainer."
             )
 
-    def whole_state_bytes(self) -> int:
-        """Of the weights that this rank answers for."""
-        states = (self._optimizer.state.get(shard.tensor, {}) for shard in self.parts if shard.primary)
+    def primary_state_bytes(self) -> int:
+        """The size of the state that this rank holds, copies on other ranks counted once."""
+        states = (self._optimizer.state.get(shard.tensor, {}) for shard in self.shards if shard.primary)
         return sum(each.nbytes for state in states for each in state.values() if isinstance(each, Tensor))
 
     def gather_state(self) -> None:
-        self._move_state("close", self.parts, self._wholes, self._context.all_ranks)
-        self.parts = self._wholes
+        self._move_state("close", self.shards, self._originals, self._context.all_ranks)
+        self.shards = self._originals
 
     def close(self) -> None:
-        """State that covers only a part of a weight is dropped."""
+        """State that covers only a part of a parameter is dropped."""
         scalars = scalar_state_keys(self._optimizer)
-        wholes = {shard.name: shard for shard in self._wholes}
-        for shard in self.parts:
+        originals = {shard.name: shard for shard in self._originals}
+        for shard in self.shards:
             state = self._optimizer.state.pop(shard.tensor, None)
             if state is not None and shard.spec.is_whole:
-                whole = wholes[shard.name]
-                if whole.tensor is not shard.tensor:  # It was the state of a master.
-                    shaped = (x for x in state if is_per_element(x, state[x], shard.spec.shape, scalars))
-                    state |= {key: _shaped_like(whole, state[key]) for key in shaped}
-                self._optimizer.state[whole.tensor] = state
+                full = originals[shard.name]
+                is_cast = self._parameters.master_types[shard.name] != full.tensor.dtype
+                if is_cast or full.tensor is not shard.tensor:
+                    shaped = (
+                        key
+                        for key, value in state.items()
+                        if is_per_element(key, value, shard.spec.shape, scalars)
+                    )
+                    state |= {key: _shaped_like(full, state[key]) for key in shaped}
+                self._optimizer.state[full.tensor] = state
         for group, given in zip(self._optimizer.param_groups, self._groups, strict=False):
             for key in given.keys() & {"params", "param_names"}:
                 group[key] = given[key]
@@ -91,22 +135,22 @@ class ShardedOptimizer:
 
     def _point_at(self, tensors: dict[str, Tensor]) -> None:
         for group, names in zip(self._optimizer.param_groups, self._names, strict=True):
-            kept = [place for place, name in enumerate(names) if name in tensors]
-            group["params"] = [tensors[names[place]] for place in kept]
+            kept = [index for index, name in enumerate(names) if name in tensors]
+            group["params"] = [tensors[names[index]] for index in kept]
             if "param_names" in group:
-                group["param_names"] = [group["param_names"][place] for place in kept]
+                group["param_names"] = [group["param_names"][index] for index in kept]
 
     def _move_state(
         self, label: str, sources: list[LocalShard], targets: list[LocalShard], ranks: range
     ) -> None:
-        entries, assembly = self._take_state(label, sources)
+        entries, state_tensors = self._take_state(label, sources)
         wanted = {shard.name: shard for shard in targets}
         for name, (per_element, unfilled, others) in entries.items():
             target, group = wanted.get(name), self._optimizer.param_groups[self.group_of[name]]
             for key in per_element:
-                whole = assembly.whole(f"{name}/{key}", ranks, last_use=True)
-                if target is not None and whole is not None:
-                    self._optimizer.state[target.tensor][key] = _shaped_like(target, whole)
+                full = state_tensors.full_tensor(f"{name}/{key}", ranks, last_use=True)
+                if target is not None and full is not None:
+                    self._optimizer.state[target.tensor][key] = _shaped_like(target, full)
             if target is not None:
                 state = self._optimizer.state[target.tensor]
                 for key in unfilled:
@@ -118,9 +162,9 @@ class ShardedOptimizer:
     def _take_state(
         self, label: str, sources: list[LocalShard]
     ) -> tuple[dict[str, _Entries], ShardedTensors]:
-        scalars = scalar_state_keys(self._optimizer)
         mine: dict[str, _Entries] = {}
         tensors: list[LocalShard] = []
+        scalars = scalar_state_keys(self._optimizer)
         for shard in sources:
             entries = _Entries([], [], {})
             for key, value in self._optimizer.state.pop(shard.tensor, {}).items():
@@ -139,9 +183,14 @@ class ShardedOptimizer:
         )
 
 
-def _shaped_like(target: LocalShard, whole: Tensor) -> Tensor:
-    """A fused update needs the weight's own strides."""
-    part, parameter = whole if target.spec.is_whole else take_shard(target.spec, whole), target.tensor
+def _copy_for_average(tensor: Tensor) -> Tensor:
+    """In 16 bits, an average's small steps would round to nothing."""
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+
+def _shaped_like(target: LocalShard, full: Tensor) -> Tensor:
+    """A fused update needs the parameter's own strides."""
+    part, parameter = full if target.spec.is_whole else take_shard(target.spec, full), target.tensor
     dtype = parameter.dtype if part.is_floating_point() else part.dtype
     if (part.stride(), part.device, part.dtype) == (parameter.stride(), parameter.device, dtype):
         return part

@@ -1,4 +1,4 @@
-"""Turning a script's direct use of a model, whose weights may be anywhere, into a clear error."""
+"""Turning a script's direct use of a model, whose parameters may be anywhere, into a clear error."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from shardwise.errors import InputError
 from shardwise.model.workload import Workload
 
 _owned: WeakSet[nn.Module] = WeakSet()
+"""Trainers do not know of each other, and a mark on the module itself would go into its copies."""
 
 
 def check_unowned(*roots: nn.Module) -> None:
@@ -20,10 +21,12 @@ def check_unowned(*roots: nn.Module) -> None:
 
 
 class Ownership:
-    def __init__(self, workload: Workload, *, is_whole: bool) -> None:
-        """`is_whole`: every rank holds every weight, so that reading them is harmless."""
+    """Hooks that refuse to call, save or load the model outside the trainer."""
+
+    def __init__(self, workload: Workload, *, is_replicated: bool) -> None:
+        """`is_replicated`: every rank holds every parameter, so that reading them is harmless."""
         self._modules = list(dict.fromkeys([workload.model, *workload.units.values()]))
-        self._is_whole = is_whole
+        self._is_replicated = is_replicated
         self._is_inside = False
         self._hooks: list[RemovableHandle] = []
         _owned.update(self._modules)
@@ -39,7 +42,7 @@ class Ownership:
             self._is_inside = before
 
     @contextmanager
-    def lent(self) -> Iterator[None]:
+    def released(self) -> Iterator[None]:
         """Leaves no hook, so that the script can copy or pickle the model."""
         self._unguard()
         try:
@@ -61,7 +64,7 @@ class Ownership:
 
         for module in self._modules:
             self._hooks.append(module.register_forward_pre_hook(refuse_call))
-            if not self._is_whole:
+            if not self._is_replicated:
                 self._hooks.append(module.register_state_dict_pre_hook(refuse_state))
                 self._hooks.append(module.register_load_state_dict_pre_hook(refuse_state))
 
@@ -72,6 +75,6 @@ class Ownership:
     def _refuse(self, use: str, remedy: str) -> None:
         if not self._is_inside:
             raise InputError(
-                f"The model was {use} directly, but a Trainer owns it, and its weights may be on other "
+                f"The model was {use} directly, but a Trainer owns it, and its parameters may be on other "
                 f"devices. Use {remedy}, or `with trainer.gathered() as model:`, or close the trainer."
             )

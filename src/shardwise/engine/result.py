@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class StepResult:
-    """Equal on every rank."""
+    """What `step`, `backward` or `update` found. Equal on every rank."""
 
     loss: float
-    """Of the whole batch."""
+    """Of the whole batch. From `update`, the sum of the batches' losses."""
     metrics: dict[str, float]
     """The weighted means of what the loss returned beside itself."""
     grad_norm: float
-    """Over the whole model, before clipping."""
+    """Over the whole model, before clipping. NaN from `backward`, which leaves the ranks' parts unsummed."""
     skipped: bool
     """No update was made, because the loss or a gradient was not finite, or the batch counted nothing."""

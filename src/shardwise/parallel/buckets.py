@@ -1,4 +1,4 @@
-"""Laying weights that are treated alike end to end, so that one collective serves them all."""
+"""Buckets: parameters that are treated alike, laid end to end so that one collective serves them all."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,66 +19,74 @@ from shardwise.spec.shard import ShardSpec
 from shardwise.spec.structure import ParameterSpec, Structure
 
 _ALIGNMENT_BYTES = 64
-"""Matrix kernels take a slower path for weights that are not aligned."""
+"""Matrix kernels take a slower path for parameters that are not aligned."""
 
 
 class BucketKind(NamedTuple):
+    """What all parameters in a bucket have in common."""
+
     dtype: torch.dtype
-    """The master type, in which the weights are stored and updated, and their gradients summed."""
+    """The master type, in which the parameters are stored and updated, and their gradients summed."""
     compute_dtype: torch.dtype
     """What forward is given, and so what `fsdp` gathers."""
     trainable: bool
     stages: tuple[int, ...]
-    role: Literal["whole", "divided", "partial"]
-    """Under `tp`. A partial weight is whole, but each rank computes only a part of its gradient."""
+    role: Literal["replicated", "sharded", "partial"]
+    """Under `tp`. A partial parameter is replicated, but each rank computes only a part of its gradient."""
     calls: tuple[int, ...]
-    """Under `fsdp`, the calls of one unit for which the weights are gathered. With none, for a whole step."""
+    """Under `fsdp`, the calls of one unit that the bucket is gathered for. Empty for a root bucket."""
 
 
 @dataclass(frozen=True, eq=False)
 class ParamInfo:
+    """One parameter in a bucket."""
+
     name: str
-    number: int
-    """Its place among the model's weights."""
+    index: int
+    """Among the model's parameters."""
     parameter: nn.Parameter
     spec: ShardSpec
     """The part that this rank computes with."""
     strides: tuple[int, ...]
-    items: range
+    span: range
     """Where it lies in the bucket."""
 
     def view(self, flat: Tensor) -> Tensor:
-        return flat[self.items.start : self.items.stop].as_strided(self.spec.shape, self.strides)
+        return flat[self.span.start : self.span.stop].as_strided(self.spec.shape, self.strides)
 
-    def within(self, items: range, flat: Tensor) -> tuple[ShardSpec, Tensor] | None:
-        """Its part of `flat`, which stores `items` of the bucket."""
-        start, stop = max(self.items.start, items.start), min(self.items.stop, items.stop)
+    def within(self, span: range, flat: Tensor) -> tuple[ShardSpec, Tensor] | None:
+        """Its part of `flat`, which stores `span` of the bucket."""
+        start, stop = max(self.span.start, span.start), min(self.span.stop, span.stop)
         if start >= stop:
             return None
-        spec = replace(self.spec, span=(start - self.items.start, stop - self.items.start))
-        return spec, flat[start - items.start : stop - items.start]
+        spec = replace(self.spec, span=(start - self.span.start, stop - self.span.start))
+        return spec, flat[start - span.start : stop - span.start]
 
 
 class Bucket:
+    """A flat range of elements, and the spans of it that this rank stores and updates."""
+
     def __init__(self, kind: BucketKind, infos: list[ParamInfo], context: ParallelContext) -> None:
-        layout, place = context.layout, context.coordinate
+        layout, coordinate = context.layout, context.coordinate
         self.kind = kind
         self.infos = infos
-        self.positions = frozenset(stage % layout.pp for stage in kind.stages)
-        self.is_here = not context.is_idle and place.pp in self.positions
-        self.leads = place.pp == min(self.positions) and (kind.role == "divided" or place.tp == 0)
-        """Among the pipeline and tensor ranks that hold the same elements, this one answers for them."""
+        self.pp_ranks = frozenset(stage % layout.pp for stage in kind.stages)
+        self.is_local = not context.is_idle and coordinate.pp in self.pp_ranks
+        self.is_primary = coordinate.pp == min(self.pp_ranks) and (
+            kind.role == "sharded" or coordinate.tp == 0
+        )
+        """Of the `pp` and `tp` ranks with the same elements, this one saves them and takes their norm."""
         self.is_sharded = layout.fsdp > 1
-        self.divides_update = _divides_update(kind, context)
-        self.length = _round_up(infos[-1].items.stop, layout.replicas * _alignment(kind))
-        self.stored = _chunk(range(self.length), layout.fsdp, place.fsdp)
-        self.dp_chunk = _chunk(self.stored, layout.dp, place.dp)
+        self.shards_update = _shards_update(kind, context)
+        self.numel = _round_up(infos[-1].span.stop, layout.replicas * _alignment(kind))
+        self.stored = _chunk(range(self.numel), layout.fsdp, coordinate.fsdp)
+        self.dp_chunk = _chunk(self.stored, layout.dp, coordinate.dp)
         """The part of `stored` that this rank updates under `zero`, and always takes the norm of."""
-        self.updated = self.dp_chunk if self.divides_update else self.stored
+        self.updated = self.dp_chunk if self.shards_update else self.stored
 
     def updated_part(self, info: ParamInfo, flat: Tensor) -> tuple[ShardSpec, Tensor] | None:
-        """A member's part of `flat`, which stores `updated`. It keeps its shape where that is all of it."""
-        if self.is_sharded or self.divides_update:
+        """A parameter's part of `flat`, which stores `updated`. It keeps its shape if it is complete."""
+        if self.is_sharded or self.shards_update:
             return info.within(self.updated, flat)
         return info.spec, info.view(flat)
 
@@ -86,9 +94,9 @@ class Bucket:
 def make_buckets(
     workload: Workload, structure: Structure, tp_plan: TensorParallelPlan, context: ParallelContext
 ) -> list[Bucket]:
-    """The buckets of every pipeline position, in the order in which backward completes them."""
+    """The buckets of every pipeline rank, in the order in which backward completes them."""
     parameters = workload.parameters
-    numbers = {name: number for number, name in enumerate(parameters)}
+    indices = {name: number for number, name in enumerate(parameters)}
     first_use = {described.name: min(described.segments, default=-1) for described in structure.parameters}
     names_by_kind: dict[BucketKind, list[str]] = defaultdict(list)
     for described in sorted(structure.parameters, key=lambda described: first_use[described.name])[::-1]:
@@ -98,20 +106,18 @@ def make_buckets(
     def describe(name: str, kind: BucketKind, start: int) -> ParamInfo:
         parameter = parameters[name]
         spec = tp_plan.spec(name, tuple(parameter.shape), context.layout.tp, context.coordinate.tp)
-        keeps_strides = (
-            spec.ranges is None and context.layout.fsdp == 1 and not _divides_update(kind, context)
-        )
+        keeps_strides = spec.ranges is None and context.layout.fsdp == 1 and not _shards_update(kind, context)
         strides = TensorSpec.of(
             parameter if keeps_strides else torch.empty(spec.shape, device="meta")
         ).strides
         return ParamInfo(
-            name, numbers[name], parameter, spec, strides, range(start, start + prod(spec.shape))
+            name, indices[name], parameter, spec, strides, range(start, start + prod(spec.shape))
         )
 
     def fill(kind: BucketKind, names: list[str]) -> Iterator[Bucket]:
         infos: list[ParamInfo] = []
         for name in names:
-            start = _round_up(infos[-1].items.stop, _alignment(kind)) if infos else 0
+            start = _round_up(infos[-1].span.stop, _alignment(kind)) if infos else 0
             if infos and not kind.calls and start * kind.dtype.itemsize >= context.plan.bucket_bytes:
                 yield Bucket(kind, infos, context)
                 infos, start = [], 0
@@ -135,9 +141,9 @@ def _kind(
         if not described.segments
         or any(stage.start <= segment < stage.stop for segment in described.segments)
     )
-    role: Literal["whole", "divided", "partial"] = "whole"
+    role: Literal["replicated", "sharded", "partial"] = "replicated"
     if context.layout.tp > 1 and described.name in tp_plan.divisions:
-        role = "divided"
+        role = "sharded"
     elif context.layout.tp > 1 and described.name in tp_plan.partial_parameters:
         role = "partial"
     compute_dtype = policy.compute_dtype(parameter)
@@ -148,7 +154,7 @@ def _kind(
     return BucketKind(policy.master_dtype(parameter), compute_dtype, described.trainable, stages, role, calls)
 
 
-def _divides_update(kind: BucketKind, context: ParallelContext) -> bool:
+def _shards_update(kind: BucketKind, context: ParallelContext) -> bool:
     return kind.trainable and context.layout.zero == 1 and context.layout.dp > 1
 
 
@@ -160,6 +166,6 @@ def _round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def _chunk(items: range, parts: int, index: int) -> range:
-    size = len(items) // parts
-    return items[index * size : (index + 1) * size]
+def _chunk(span: range, parts: int, index: int) -> range:
+    size = len(span) // parts
+    return span[index * size : (index + 1) * size]

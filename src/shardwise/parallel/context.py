@@ -1,19 +1,22 @@
-"""This rank's place in a plan, and the groups that it talks in."""
+"""This rank's coordinate in a plan's mesh, and its process groups."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
 from shardwise.distributed.groups import Group, Groups
 from shardwise.distributed.world import World
 from shardwise.spec.communicators import pipeline_communicators
-from shardwise.spec.mesh import Mesh, MeshCoordinate
+from shardwise.spec.layout import BATCH_AXES
+from shardwise.spec.mesh import AXES, Mesh, MeshCoordinate
 from shardwise.spec.plan import Plan
 
 
 class ParallelContext:
-    """Making a group takes every rank, so all ranks ask for the same groups in the same order.
+    """One rank's view of a plan. A rank beyond the layout's devices is *idle*, and the others are *working*.
 
+    Making a group takes every rank, so all ranks ask for the same groups in the same order.
     On GPUs each group takes memory, which the planner charges by `spec.communicators`. So there is none of
     all the ranks: what concerns them all goes along one axis after another.
     """
@@ -24,52 +27,69 @@ class ParallelContext:
         self.plan = plan
         self.layout = plan.layout
         self.mesh = Mesh(plan.layout, plan.axes)
-        place = self.mesh.coordinate(world.rank)
-        self.is_idle = place is None
-        self.coordinate = place or MeshCoordinate(0, 0, 0, 0)
-        self.replica = self.replica_at(self.coordinate)
+        coordinate = self.mesh.coordinate(world.rank)
+        self.is_idle = coordinate is None
+        self.coordinate = coordinate or MeshCoordinate()
+        self.replica = self.mesh.replica(self.coordinate)
+        self.ranks_per_replica = self.layout.devices // self.layout.replicas
+        self.rank_in_replica = 0
+        for axis in (axis for axis in AXES if axis not in BATCH_AXES):
+            self.rank_in_replica *= getattr(self.layout, axis)
+            self.rank_in_replica += getattr(self.coordinate, axis)
         self.stages = (
             range(0) if self.is_idle else range(self.coordinate.pp, len(plan.stages), self.layout.pp)
         )
         self.groups = Groups(world, timeout_seconds)
         self._shared: dict[tuple[tuple[int, ...], ...], Group] = {}
-        self.pp, self.dp, self.fsdp, self.tp = (
-            self._among(self.mesh.groups(x)) for x in MeshCoordinate._fields
-        )
+        self._axis_groups = {axis: self._among(self.mesh.groups(axis)) for axis in AXES}
+        self.pp, self.dp = self._axis_groups["pp"], self._axis_groups["dp"]
+        self.fsdp, self.tp = self._axis_groups["fsdp"], self._axis_groups["tp"]
         self.all_ranks = range(world.size)
         self.working_ranks = range(self.layout.devices)
         self._idle_and_main = self.groups.new_group(
             [[0, *self.all_ranks[self.layout.devices :]]], control=True
         )
+        self.is_broken = False
+        """A call failed midway, so the groups may hold collectives that will never finish."""
 
-    def replica_at(self, place: MeshCoordinate) -> int:
-        return self.mesh.replica(place)
+    @contextmanager
+    def in_collectives(self) -> Iterator[None]:
+        """Marks the groups as broken on an error, which may leave other ranks inside a collective."""
+        try:
+            yield
+        except BaseException:
+            self.is_broken = self.world.size > 1
+            raise
 
-    def across(self, positions: Collection[int]) -> Group:
-        """The ranks at these positions of this rank's pipeline. Not for use while a schedule runs."""
-        return self._among(self._at(positions))
+    def close(self) -> None:
+        if not self.is_broken:  # Freeing a group waits for its collectives.
+            self.groups.close()
+
+    def across(self, pp_ranks: Collection[int]) -> Group:
+        """The group of these ranks of this rank's pipeline. Not for use while a schedule runs."""
+        return self._among(self._at(pp_ranks))
 
     def open_pipeline_groups(self) -> list[Group]:
-        """Those of `pipeline_communicators`."""
+        """The groups that carry the pipeline's messages, as `pipeline_communicators` lists them."""
         others = pipeline_communicators(self.layout.pp, len(self.plan.stages))[1:]
-        return [self.pp, *(self.groups.new_group(self._at(positions)) for positions in others)]
+        return [self.pp, *(self.groups.new_group(self._at(pp_ranks)) for pp_ranks in others)]
 
     def broadcast(self, tensor: Tensor, source: int, *, to_idle: bool) -> None:
         """From a working rank to all the others. The idle ones get it through the host."""
         origin = self.mesh.coordinate(source)
         assert origin is not None
         if not self.is_idle:
-            for axis, group in enumerate((self.pp, self.dp, self.fsdp, self.tp)):
-                if self.coordinate[axis + 1 :] == origin[axis + 1 :]:  # One member has it by now.
-                    group.broadcast(tensor, origin[axis]).wait()
+            for dim, axis in enumerate(AXES):
+                if self.coordinate[dim + 1 :] == origin[dim + 1 :]:  # One member has it by now.
+                    self._axis_groups[axis].broadcast(tensor, origin[dim]).wait()
         if to_idle and self._idle_and_main.size > 1:
             on_host = tensor.cpu()
             self._idle_and_main.broadcast(on_host, 0).wait()
             if self.is_idle:
                 tensor.copy_(on_host)
 
-    def _at(self, positions: Collection[int]) -> list[list[int]]:
-        return [[line[position] for position in sorted(positions)] for line in self.mesh.groups("pp")]
+    def _at(self, pp_ranks: Collection[int]) -> list[list[int]]:
+        return [[line[pp_rank] for pp_rank in sorted(pp_ranks)] for line in self.mesh.groups("pp")]
 
     def _among(self, sets: Iterable[Sequence[int]]) -> Group:
         partition = tuple(tuple(ranks) for ranks in sets)

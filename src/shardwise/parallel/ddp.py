@@ -1,12 +1,17 @@
-"""Data parallelism: summing gradients in buckets while backward still runs."""
+"""Data parallelism: summing the replicas' gradients in buckets, while backward still runs.
+
+Under `zero=1` a bucket is reduce-scattered in place of all-reduced. Each replica then updates its own part,
+and `FlatStorage.publish` all-gathers the results.
+"""
 
 from collections import deque
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from shardwise._torch_compat import norms
+from shardwise._torch_compat import norms, scale_all
 from shardwise.distributed.groups import Group, Work
 from shardwise.errors import LayoutError
 from shardwise.parallel.buckets import Bucket, ParamInfo
@@ -14,205 +19,253 @@ from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.storage import BucketStorage
 
 
-class BucketGradient:
-    """The sums are taken in this order: over `fsdp`, over `dp`, over the stages, over `tp`."""
+@dataclass
+class LocalGradients:
+    """One rank's gradients before they are summed over `dp`, kept apart from the model between calls."""
 
-    def __init__(self, storage: BucketStorage, context: ParallelContext, holders: Group) -> None:
+    tensors: dict[Bucket | ParamInfo, Tensor] = field(default_factory=dict)
+    used: int = 0
+    """A bit for each parameter that has had a gradient on this rank, at `ParamInfo.index`."""
+
+    def scale(self, factor: float) -> None:
+        if factor != 1:
+            scale_all(list(self.tensors.values()), factor)
+
+    def add(self, other: "LocalGradients") -> None:
+        self.used |= other.used
+        for key, theirs in other.tensors.items():
+            if (ours := self.tensors.get(key)) is None:
+                self.tensors[key] = theirs
+            else:
+                self.tensors[key] = theirs + ours if ours.is_sparse else ours.add_(theirs)
+
+
+class BucketGradient:
+    """One bucket's gradients, from backward to the optimizer.
+
+    They are summed over `fsdp`, then over `dp`, then over the stages that share a tied parameter, and last
+    over `tp` where each rank computes only a part.
+    """
+
+    def __init__(self, storage: BucketStorage, context: ParallelContext, tied_stages: Group) -> None:
         bucket = self.bucket = storage.bucket
-        self._storage = storage
         self._context = context
-        self._last_groups = [holders, *([context.tp] if bucket.kind.role == "partial" else [])]
-        self.is_summed = context.layout.replicas > 1 or any(group.size > 1 for group in self._last_groups)
-        """Otherwise each gradient stays a tensor of its own."""
+        self._optimized = {info: shard.tensor for info, shard in storage.optimized.items()}
+        self._last_groups = [tied_stages, *([context.tp] if bucket.kind.role == "partial" else [])]
+        self.is_reduced = context.layout.replicas > 1 or any(group.size > 1 for group in self._last_groups)
+        """Otherwise there is no flat buffer, and each gradient stays a tensor of its own."""
         self.is_widened = bucket.kind.compute_dtype != bucket.kind.dtype
-        """Autograd's gradients have 16 bits, and are added up in the masters' 32."""
-        self._stepped = {x: shard.tensor for x, shard in storage.optimized.items()}
-        # A shard is made anew in each step, so that a forward has its room.
-        self._sum = self._allocate(len(bucket.stored) * (self.is_summed and not bucket.is_sharded)).zero_()
-        self._whole = None if bucket.is_sharded else self._sum
-        self._scattering: tuple[Work, Tensor] | None = None
-        self._summing = Work()
-        self._adopted: set[ParamInfo] = set()
+        """Autograd's gradients have 16 bits, and are added up in the master parameters' 32."""
+        self.last_stage = min(stage for stage in bucket.kind.stages if stage in context.stages)
+        """Of this rank's stages, the one whose backward is the last to add to the bucket."""
+        self._flat: Tensor | None = None
+        """The gradient of `bucket.stored`. It is kept from step to step."""
+        self._filled: set[ParamInfo] = set()
+        self._reducing = Work()
         self._used = 0
 
-    def adopt(self, info: ParamInfo) -> None:
-        """Moves a new gradient into the bucket. Unless it is widened, autograd adds later ones there."""
-        gradient, is_first = info.parameter.grad, info not in self._adopted
-        if gradient is None or not (is_first or self.is_widened):
-            return
-        self._adopted.add(info)
-        self._used |= 1 << info.number
-        if self.is_summed:
-            total = info.view(self._whole_gradient())
-            (total.copy_ if is_first else total.add_)(gradient)
-            info.parameter.grad = None if self.is_widened else total
-        else:
-            master, info.parameter.grad = self._stepped[info], None
-            master.grad = gradient.to(master.dtype) if master.grad is None else master.grad.add_(gradient)
+    def receive(self, info: ParamInfo) -> bool:
+        """Takes a gradient that autograd has just made. True if it is now ready for the sum over `dp`."""
+        self._copy_in(info)
+        return True
 
-    def start_scatter(self) -> None:
-        for info in self.bucket.infos:
-            self.adopt(info)
-            info.parameter.grad = None
-        whole = self._complete()
-        self._adopted.clear()
-        self._whole, self._scattering = None, (self._context.fsdp.reduce_scatter(whole), whole)
-
-    def finish_scatter(self) -> None:
-        if self._scattering is not None:
-            work, whole = self._scattering
-            work.wait()
-            mine = whole[self.bucket.stored.start : self.bucket.stored.stop]
-            self._sum = self._sum.add_(mine) if len(self._sum) else mine.clone()
-            self._scattering = None
-
-    def start_sum(self) -> None:
-        """Over `dp`, once no backward of this step can add to the bucket."""
-        if not self.bucket.is_sharded:
-            self._complete()
+    def start_reduce(self) -> None:
+        """Starts the sum over `dp`, once no backward can add to the bucket."""
         dp = self._context.dp
-        self._summing = (dp.reduce_scatter if self.bucket.divides_update else dp.all_reduce)(self._sum)
+        self._reducing = (dp.reduce_scatter if self.bucket.shards_update else dp.all_reduce)(self._local())
 
-    def finish_sum(self) -> None:
-        self._summing.wait()
+    def finish_reduce(self) -> None:
+        self._reducing.wait()
         for group in self._last_groups:
             group.all_reduce(self._part(self.bucket.updated)).wait()
 
     def used(self) -> int:
-        """A bit for each weight that has had a gradient on this rank."""
-        if self.is_summed:
+        """A bit for each parameter that has had a gradient on this rank."""
+        if self.is_reduced:
             return self._used
-        return sum(1 << info.number for info, each in self._stepped.items() if each.grad is not None)
+        return sum(1 << info.index for info, each in self._optimized.items() if each.grad is not None)
 
     def parts_for_norm(self) -> list[Tensor]:
-        """Over all ranks, these cover each element once."""
+        """Over all ranks, these cover each element of the summed gradient once."""
         infos, chunk = self.bucket.infos, self.bucket.dp_chunk
-        if not self.bucket.leads:
+        if not self.bucket.is_primary:
             return []
-        if self.is_summed:
+        if self.is_reduced:
             flat = self._part(chunk)
             return [part[1] for info in infos if (part := info.within(chunk, flat))]
-        gradients = (each.grad for each in self._stepped.values() if each.grad is not None)
+        gradients = (each.grad for each in self._optimized.values() if each.grad is not None)
         return [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
 
     def hand_to_optimizer(self, used: int) -> None:
-        """A weight that no rank used keeps `grad=None`, so that decay and momentum leave it alone."""
-        if not self.is_summed:
+        """A parameter that no rank used keeps `grad=None`, so that decay and momentum leave it alone."""
+        if not self.is_reduced:
             return
         flat = self._part(self.bucket.updated)
-        for info, shard in self._storage.optimized.items():
-            is_lacking = used >> info.number & 1 and shard.tensor.grad is None
+        for info, tensor in self._optimized.items():
+            is_lacking = used >> info.index & 1 and tensor.grad is None
             if is_lacking and (part := self.bucket.updated_part(info, flat)):
-                shard.tensor.grad = part[1]
+                tensor.grad = part[1]
+
+    def move_to(self, gradients: LocalGradients) -> None:
+        """Gives up this rank's unreduced gradients, without a copy."""
+        gradients.used |= self.used()
+        if self.is_reduced:
+            gradients.tensors[self.bucket], self._flat = self._local(), None
+        else:
+            gradients.tensors |= {
+                x: each.grad for x, each in self._optimized.items() if each.grad is not None
+            }
+        self.clear()
+
+    def move_from(self, gradients: LocalGradients) -> None:
+        """Takes back what `move_to` gave up, so that the next backward adds to it."""
+        used = [info for info in self.bucket.infos if gradients.used >> info.index & 1]
+        if self.is_reduced:
+            self._flat, self._used = gradients.tensors.pop(self.bucket), sum(1 << x.index for x in used)
+            self._resume(used)
+        else:
+            for info in used:
+                self._optimized[info].grad = gradients.tensors.pop(info)
 
     def clear(self) -> None:
-        for info in self.bucket.infos:
-            info.parameter.grad = None
-        for shard in self._storage.optimized.values():
-            shard.tensor.grad = None
-        self._adopted.clear()
+        for tensor in (*(info.parameter for info in self.bucket.infos), *self._optimized.values()):
+            tensor.grad = None
+        self._filled.clear()
         self._used = 0
-        if self.bucket.is_sharded:
-            self._sum = self._allocate(0)
 
-    def _complete(self) -> Tensor:
-        whole = self._whole_gradient()
+    def _resume(self, used: list[ParamInfo]) -> None:
+        self._filled.update(used)
+        for info in () if self.is_widened else used:
+            info.parameter.grad = info.view(self._buffer())
+
+    def _copy_in(self, info: ParamInfo) -> None:
+        """Moves a new gradient into the buffer. Unless it is widened, autograd adds later ones there."""
+        gradient, is_first = info.parameter.grad, info not in self._filled
+        if gradient is None or not (is_first or self.is_widened):
+            return
+        self._filled.add(info)
+        self._used |= 1 << info.index
+        if self.is_reduced:
+            total = info.view(self._buffer())
+            (total.copy_ if is_first else total.add_)(gradient)
+            info.parameter.grad = None if self.is_widened else total
+        else:
+            master, info.parameter.grad = self._optimized[info], None
+            master.grad = gradient.to(master.dtype) if master.grad is None else master.grad.add_(gradient)
+
+    def _buffer(self) -> Tensor:
+        """Where autograd's gradients go: room for the full bucket."""
+        if self._flat is None:
+            self._flat = self._allocate().zero_()
+        return self._flat
+
+    def _zero_filled_buffer(self) -> Tensor:
+        """A parameter that has had no gradient on this rank counts as zero."""
+        buffer = self._buffer()
         for info in self.bucket.infos:
-            if info not in self._adopted:
-                info.view(whole).zero_()
-        return whole
+            if info not in self._filled:
+                info.view(buffer).zero_()
+        return buffer
 
-    def _whole_gradient(self) -> Tensor:
-        if self._whole is None:
-            self._whole = self._allocate(self.bucket.length)
-        return self._whole
+    def _local(self) -> Tensor:
+        """What this rank adds to the sum over `dp`."""
+        return self._zero_filled_buffer()
 
-    def _part(self, items: range) -> Tensor:
-        return self._sum.narrow(0, items.start - self.bucket.stored.start, len(items))
+    def _part(self, span: range) -> Tensor:
+        assert self._flat is not None
+        return self._flat.narrow(0, span.start - self.bucket.stored.start, len(span))
 
-    def _allocate(self, length: int) -> Tensor:
-        return torch.empty(length, dtype=self.bucket.kind.dtype, device=self._context.device)
+    def _allocate(self) -> Tensor:
+        return torch.empty(self.bucket.numel, dtype=self.bucket.kind.dtype, device=self._context.device)
 
 
 class Reducer:
-    def __init__(self, buckets: list[Bucket], stores: list[BucketStorage], context: ParallelContext) -> None:
-        holders = {bucket: context.across(bucket.positions) for bucket in buckets if bucket.kind.trainable}
-        self.gradients = {
-            storage.bucket: BucketGradient(storage, context, holders[storage.bucket])
-            for storage in stores
-            if storage.bucket.kind.trainable
-        }
-        self._context = context
-        self._summed = [gradient for gradient in self.gradients.values() if gradient.is_summed]
+    """Starts each bucket's sum as soon as it is complete, but in an order that all ranks share.
+
+    So the collectives match even when ranks take different branches, and their gradients arrive otherwise.
+    """
+
+    def __init__(self, gradients: list[BucketGradient]) -> None:
+        self._gradients = gradients
+        self._reduced = [gradient for gradient in gradients if gradient.is_reduced]
         self._due: deque[BucketGradient] = deque()
         self._awaited: dict[BucketGradient, set[ParamInfo]] = {}
         self._started: set[BucketGradient] = set()
         self._hooks = [
-            info.parameter.register_post_accumulate_grad_hook(partial(self._arrive, gradient, info))
-            for gradient in self.gradients.values()
-            if gradient.is_summed or gradient.is_widened
+            info.parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, gradient, info))
+            for gradient in gradients
+            if gradient.is_reduced or gradient.is_widened
             for info in gradient.bucket.infos
         ]
 
     def before_last_backward(self, stage: int) -> None:
         """From here on, each bucket that no later backward touches is summed as soon as it is complete."""
-        for gradient in self._summed:
-            if min(each for each in gradient.bucket.kind.stages if each in self._context.stages) == stage:
+        for gradient in self._reduced:
+            if gradient.last_stage == stage:
                 self._due.append(gradient)
                 self._awaited[gradient] = set(gradient.bucket.infos)
 
-    def scattered(self, gradient: BucketGradient) -> None:
-        """Under `fsdp`, a bucket is complete once its shards have been summed."""
+    def mark_complete(self, gradient: BucketGradient) -> None:
         if gradient in self._awaited:
             self._awaited[gradient].clear()
             self._start_complete()
 
     def after_last_backward(self) -> None:
+        """Gradients that have not come by now never will."""
         for gradient in self._due:
-            if gradient.bucket.is_sharded and not gradient.bucket.kind.calls:
-                gradient.start_scatter()
-        for gradient in self._due:
-            gradient.finish_scatter()
             self._awaited[gradient].clear()
         self._start_complete()
 
     def finish(self) -> None:
-        for gradient in self._summed:
-            gradient.finish_sum()
+        """Waits for every bucket's sum. Those that no backward has started are started now."""
+        for gradient in self._reduced:
+            if gradient not in self._started:
+                gradient.start_reduce()
+        for gradient in self._reduced:
+            gradient.finish_reduce()
 
     def used(self) -> int:
-        return sum(gradient.used() for gradient in self.gradients.values())
+        return sum(gradient.used() for gradient in self._gradients)
 
     def norm(self) -> Tensor | float:
-        """Of this rank's share of the summed gradients."""
-        parts = [gradient.parts_for_norm() for gradient in self.gradients.values()]
+        """The norm of this rank's part of the summed gradients."""
+        parts = [gradient.parts_for_norm() for gradient in self._gradients]
         each = [norm for tensors in parts if tensors for norm in norms(tensors)]
         return torch.linalg.vector_norm(torch.stack(each), dtype=torch.float64) if each else 0.0
 
     def hand_to_optimizer(self, used: int) -> None:
-        for gradient in self.gradients.values():
+        for gradient in self._gradients:
             gradient.hand_to_optimizer(used)
 
+    def take(self) -> LocalGradients:
+        """Moves the unreduced gradients out of the model."""
+        taken = LocalGradients()
+        for gradient in self._gradients:
+            gradient.move_to(taken)
+        return taken
+
+    def put(self, taken: LocalGradients) -> None:
+        for gradient in self._gradients:
+            gradient.move_from(taken)
+
     def clear(self) -> None:
-        for gradient in self.gradients.values():
+        for gradient in self._gradients:
             gradient.clear()
         self._due.clear()
         self._awaited.clear()
         self._started.clear()
 
-    def close(self) -> None:
+    def remove_hooks(self) -> None:
         for hook in self._hooks:
             hook.remove()
 
-    def _arrive(self, gradient: BucketGradient, info: ParamInfo, _weight: Tensor) -> None:
+    def _on_gradient(self, gradient: BucketGradient, info: ParamInfo, _parameter: Tensor) -> None:
         if gradient in self._started:
             raise LayoutError(
                 f"{info.name} got a second gradient in one backward, after the first had been sent. The "
                 "model runs a backward of its own inside the main one. Use layout='single'."
             )
-        if not gradient.bucket.kind.calls:  # A unit's wait for its scatter, when the last one's room is free.
-            gradient.adopt(info)
-        if gradient in self._awaited and not gradient.bucket.is_sharded:
+        if gradient.receive(info) and gradient in self._awaited:
             self._awaited[gradient].discard(info)
             self._start_complete()
 
@@ -220,4 +273,4 @@ class Reducer:
         while self._due and not self._awaited[self._due[0]]:
             gradient = self._due.popleft()
             self._started.add(gradient)
-            gradient.start_sum()
+            gradient.start_reduce()

@@ -1,4 +1,4 @@
-"""Putting whole tensors together from the pieces that the ranks hold."""
+"""Putting full tensors together from the shards that the ranks hold."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from shardwise.parallel.context import ParallelContext
 from shardwise.spec.shard import ShardSpec
 
 
-class _Offer(NamedTuple):
+class _RemoteShard(NamedTuple):
     rank: int
     spec: ShardSpec
     dtype: torch.dtype
@@ -20,7 +20,7 @@ class _Offer(NamedTuple):
 
 
 class ShardedTensors:
-    """All ranks build it, and then ask for the same tensors in the same order.
+    """Named tensors whose shards lie on any ranks. All ranks build it, and ask for the same ones in order.
 
     A collective's timeout runs from when it is queued. So the ranks meet on the host before each tensor, and
     none queues its part while another is still writing the last one to a disk.
@@ -28,47 +28,42 @@ class ShardedTensors:
 
     def __init__(self, label: str, context: ParallelContext, shards: Iterable[LocalShard]) -> None:
         self._label, self._context = label, context
-        self._mine = {shard.name: shard for shard in shards}
+        self._local = {shard.name: shard for shard in shards}
         rank = context.world.rank
-        mine = {name: _Offer(rank, x.spec, x.tensor.dtype, x.primary) for name, x in self._mine.items()}
-        self._offers: dict[str, list[_Offer]] = defaultdict(list)
-        for offers in context.world.all_gather_object(label, mine):
-            for name, offer in offers.items():
-                self._offers[name].append(offer)
+        mine = {
+            name: _RemoteShard(rank, x.spec, x.tensor.dtype, x.primary) for name, x in self._local.items()
+        }
+        self._shards: dict[str, list[_RemoteShard]] = defaultdict(list)
+        for of_rank in context.world.all_gather_object(label, mine):
+            for name, shard in of_rank.items():
+                self._shards[name].append(shard)
 
     @property
     def names(self) -> list[str]:
-        return list(self._offers)
+        return list(self._shards)
 
-    def is_whole_on(self, name: str, ranks: range) -> bool:
-        return {offer.rank for offer in self._offers[name] if offer.spec.is_whole}.issuperset(ranks)
-
-    def whole(self, name: str, ranks: range, *, last_use: bool = False) -> Tensor | None:
-        """The tensor on `ranks`, and None on the others. A rank that holds it whole gets no copy."""
-        context, mine = self._context, (self._mine.pop if last_use else self._mine.get)(name, None)
+    def full_tensor(self, name: str, ranks: range, *, last_use: bool = False) -> Tensor | None:
+        """The tensor on `ranks`, and None on the others. A rank that holds all of it gets no copy."""
+        context, mine = self._context, (self._local.pop if last_use else self._local.get)(name, None)
         is_wanted = context.world.rank in ranks
-        whole = mine.tensor.detach() if mine is not None and mine.spec.is_whole else None
-        if self.is_whole_on(name, ranks):
-            return whole if is_wanted else None
-        is_lacking = is_wanted and whole is None
+        full = mine.tensor.detach() if mine is not None and mine.spec.is_whole else None
+        if {shard.rank for shard in self._shards[name] if shard.spec.is_whole}.issuperset(ranks):
+            return full if is_wanted else None
+        is_lacking = is_wanted and full is None
         to_idle = len(ranks) > len(context.working_ranks)
-        own = (
-            mine.tensor.detach().to(context.device).contiguous()
-            if mine is not None and mine.primary
-            else None
-        )
+        own = mine.tensor.detach().to(context.device).contiguous() if mine and mine.primary else None
         if context.device.type == "cuda":
             torch.cuda.synchronize(context.device)
         context.world.barrier(f"{self._label} (to gather a tensor)")
-        for offer in (offer for offer in self._offers[name] if offer.primary):
-            if own is not None and offer.rank == context.world.rank:
+        for shard in (shard for shard in self._shards[name] if shard.primary):
+            if own is not None and shard.rank == context.world.rank:
                 part = own
             else:
-                part = torch.empty(offer.spec.shape, dtype=offer.dtype, device=context.device)
-            context.broadcast(part, offer.rank, to_idle=to_idle)
-            if is_lacking and offer.spec.is_whole:
-                whole = part
+                part = torch.empty(shard.spec.shape, dtype=shard.dtype, device=context.device)
+            context.broadcast(part, shard.rank, to_idle=to_idle)
+            if is_lacking and shard.spec.is_whole:
+                full = part
             elif is_lacking:
-                whole = part.new_empty(offer.spec.full_shape) if whole is None else whole
-                put_shard(offer.spec, part, whole)
-        return whole if is_wanted else None
+                full = part.new_empty(shard.spec.full_shape) if full is None else full
+                put_shard(shard.spec, part, full)
+        return full if is_wanted else None

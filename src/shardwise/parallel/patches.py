@@ -14,7 +14,10 @@ from shardwise.parallel.tensor.split import split_layers
 
 
 class Patches:
-    """Libraries swap forwards too, as transformers does for its kernels in `train()` and `eval()`."""
+    """Installs the patches, and notices when something else replaces a forward.
+
+    transformers does that in `train()` and `eval()`, to switch between kernels.
+    """
 
     def __init__(self, workload: Workload, tp_plan: TensorParallelPlan, context: ParallelContext) -> None:
         self._workload, self._tp_plan, self._context = workload, tp_plan, context

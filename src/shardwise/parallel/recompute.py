@@ -1,10 +1,11 @@
 """Recomputation in backward: of a unit's activations, and of autocast's 16-bit copies of parameters.
 
-Kept copies add up to half of the whole model for each live microbatch, however `fsdp` shards it.
+Autograd would keep those copies until backward: half of the full model's bytes for each live microbatch,
+however `fsdp` shards the parameters.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,9 +16,31 @@ from torch.utils.checkpoint import checkpoint
 from shardwise._torch_compat import RunningNorm, cast_source, checkpoints_diverted, version
 from shardwise.data.rng_state import RNGState, rng_state_kept
 from shardwise.model.intercept import UnitCall
+from shardwise.parallel.context import ParallelContext
+from shardwise.spec.layout import recasts_weights
+from shardwise.spec.structure import Structure
 
 
-def run_recomputed(call: UnitCall, device: torch.device) -> Any:
+class Recompute:
+    """Runs a unit's call plainly, or under activation checkpointing where the plan or the model asks."""
+
+    def __init__(self, structure: Structure, context: ParallelContext, *, drops_casts: bool) -> None:
+        self._calls = structure.calls
+        self._device = context.device
+        self._recomputed = frozenset(context.plan.recomputed)
+        self._drops_casts = drops_casts and recasts_weights(context.layout.fsdp, context.layout.pp)
+
+    def run(self, call: UnitCall, call_index: int | None) -> Any:
+        if call_index is not None and torch.is_grad_enabled():
+            traced = self._calls[call_index]
+            is_asked = call.checkpointed and (traced.checkpointed or traced.recomputable)
+            if call_index in self._recomputed or is_asked:
+                return _run_checkpointed(call, self._device)
+        with casts_dropped() if self._drops_casts else nullcontext():
+            return call.run()
+
+
+def _run_checkpointed(call: UnitCall, device: torch.device) -> Any:
     # torch would keep only its own generators' state, and a block may draw from Python's or numpy's.
     first_state = RNGState(device)
     if device.type == "cuda":
@@ -39,7 +62,7 @@ def run_recomputed(call: UnitCall, device: torch.device) -> Any:
 
 @contextmanager
 def _statistics_kept(unit: nn.Module) -> Iterator[None]:
-    """The first run has already moved the running statistics."""
+    """Shields the running statistics from a second run, as the first has already moved them."""
     with ExitStack() as undo:
         for norm in (module for module in unit.modules() if isinstance(module, RunningNorm)):
             for name, buffer in list(norm.named_buffers(recurse=False)):
@@ -48,15 +71,16 @@ def _statistics_kept(unit: nn.Module) -> Iterator[None]:
         yield
 
 
-def weight_copies_dropped() -> AbstractContextManager[None]:
+def casts_dropped() -> AbstractContextManager[None]:
+    """Inside, autograd saves a parameter in place of its 16-bit copy, and casts it again in backward."""
     return saved_tensors_hooks(_pack, lambda restore: restore())
 
 
 def _pack(tensor: Tensor) -> Callable[[], Tensor]:
-    weight = cast_source(tensor)
-    if not isinstance(weight, nn.Parameter):
+    parameter = cast_source(tensor)
+    if not isinstance(parameter, nn.Parameter):
         return _unchanged(tensor.detach())
-    source, dtype = _unchanged(weight), tensor.dtype
+    source, dtype = _unchanged(parameter), tensor.dtype
     view = tensor.shape, tensor.stride(), tensor.storage_offset()
     return lambda: source().detach().to(dtype).as_strided(*view)
 

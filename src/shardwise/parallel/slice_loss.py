@@ -16,6 +16,8 @@ from shardwise.model.workload import Workload
 
 
 class SliceLoss(NamedTuple):
+    """The loss of a slice, which is one replica's microbatch."""
+
     loss: Tensor
     metrics: dict[str, Tensor]
     count: Tensor | float | None  # type: ignore[assignment]
@@ -41,7 +43,7 @@ def run_counted(
     count: float,
     around: Callable[[UnitCall], Any],
 ) -> SliceLoss:
-    """`count` stands unless the weighting is by terms. `around` is handed each call of a unit."""
+    """Runs the loss. `count` stands unless the loss's own terms give one. `around` gets each unit call."""
     is_watched = normalization.by == "terms" or normalization.known is not None
     terms = Terms(frozenset(normalization.sites)) if is_watched else None
     counting_units = {site.unit for site in normalization.sites}

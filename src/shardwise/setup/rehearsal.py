@@ -16,7 +16,7 @@ from shardwise.model.out_of_memory import is_out_of_memory, unless_out_of_memory
 from shardwise.model.probe import Probe, probing
 from shardwise.model.rng import fixed_randomness
 from shardwise.model.workload import Workload
-from shardwise.parallel.pipeline.boundary import Manifest
+from shardwise.parallel.pipeline.boundary import MessageHeader
 from shardwise.parallel.pipeline.replay import CallOrder, Replay, StageCalls, StageEnd
 from shardwise.spec.plan import Stage
 from shardwise.spec.structure import Structure
@@ -71,12 +71,12 @@ def _fault(probe: Probe, structure: Structure, batch: Any, plain: float, starts:
 
 
 def _loss(probe: Probe, structure: Structure, batch: Any, starts: list[int]) -> float:
-    message: tuple[Manifest, list[Tensor]] = Manifest(), []
+    message: tuple[MessageHeader, list[Tensor]] = MessageHeader(), []
     loss = None
     for start, stop in zip([0, *starts], [*starts, len(structure.calls)], strict=True):
         replay = Replay(StageCalls(structure, start, stop), probe.workload.device, *message)
         loss = _run_stage(probe, batch, replay, CallOrder(structure))
-        manifest, tensors = replay.hand_on(stopped=loss is None) if stop < len(structure.calls) else message
+        manifest, tensors = replay.outputs(stopped=loss is None) if stop < len(structure.calls) else message
         message = manifest, [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
     return torch.nan if loss is None else loss
 

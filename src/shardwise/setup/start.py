@@ -8,7 +8,7 @@ import torch
 from shardwise.checkpoint.init_from import open_source
 from shardwise.distributed.world import process_state, world
 from shardwise.engine.engine import Engine
-from shardwise.engine.update import UpdateRule
+from shardwise.engine.optimizer import UpdateRule
 from shardwise.errors import ShardwiseWarning
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.parallel.context import ParallelContext
@@ -20,7 +20,8 @@ from shardwise.spec.plan import Plan
 SHOW_PLAN_VARIABLE = "SHARDWISE_SHOW_PLAN"
 
 
-def start(arguments: TrainerArguments) -> tuple[Study, Engine]:
+def start(arguments: TrainerArguments) -> tuple[Study, ParallelContext, Engine]:
+    """Checks the arguments, analyses the model, chooses a plan, and applies it."""
     arguments.check()
     ranks = world(arguments.timeout)
     process_state.trainers_built += 1
@@ -37,20 +38,28 @@ def start(arguments: TrainerArguments) -> tuple[Study, Engine]:
         study, plan = study_and_plan(arguments, workload, ranks)
         if ranks.rank == 0:
             _announce(study, plan)
-        scheduler = arguments.scheduler if arguments.scheduler_step == "update" else None
+        rule = UpdateRule(
+            clip_norm=arguments.clip_norm,
+            scheduler=arguments.scheduler,
+            steps_scheduler=arguments.scheduler is not None and arguments.scheduler_step == "update",
+            ema=arguments.ema,
+        )
         try:
-            return study, Engine(
-                *(
+            context = ParallelContext(ranks, plan, arguments.timeout)
+            return (
+                study,
+                context,
+                Engine(
                     study.workload,
                     study.analysis,
                     study.tp_plan,
-                    ParallelContext(ranks, plan, arguments.timeout),
+                    context,
+                    rule=rule,
+                    seed=seed,
+                    compile=arguments.compile,
+                    source=source,
+                    from_source=from_source,
                 ),
-                UpdateRule(arguments.clip_norm, scheduler, arguments.ema),
-                seed=seed,
-                compile=arguments.compile,
-                source=source,
-                from_source=from_source,
             )
         except Exception as error:
             if not is_out_of_memory(error):

@@ -12,8 +12,8 @@ from shardwise.model.outline import Outline
 from shardwise.spec.structure import Slot
 
 
-class Manifest(NamedTuple):
-    """What comes with the tensors that a stage hands on."""
+class MessageHeader(NamedTuple):
+    """What comes with the tensors that a stage sends to the next."""
 
     calls: tuple[tuple[str, Outline], ...] = ()
     """Each unit that has run so far, with the form of its result."""

@@ -1,15 +1,13 @@
-"""One rank's forwards and backwards in a step, in the order of its schedule."""
+"""Running one rank's microbatches, forward and backward, in the order of its pipeline schedule."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.analysis.loss_normalization import LossNormalization
 from shardwise.data.batch import to_device
 from shardwise.data.tree import map_tensors
@@ -20,13 +18,12 @@ from shardwise.model.workload import Workload
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.ddp import Reducer
 from shardwise.parallel.fsdp import FSDP, MicrobatchState
-from shardwise.parallel.pipeline.boundary import Manifest
+from shardwise.parallel.pipeline.boundary import MessageHeader
 from shardwise.parallel.pipeline.p2p import Channels
 from shardwise.parallel.pipeline.replay import CallOrder, Replay, StageCalls, StageEnd
-from shardwise.parallel.recompute import run_recomputed, weight_copies_dropped
 from shardwise.parallel.slice_loss import SliceLoss, run_counted
-from shardwise.spec.layout import recasts_weights
 from shardwise.spec.schedule import Action, actions
+from shardwise.spec.structure import Structure
 
 
 class Microbatch(NamedTuple):
@@ -36,6 +33,8 @@ class Microbatch(NamedTuple):
 
 
 class Task(NamedTuple):
+    """One replica's work on a batch."""
+
     microbatches: list[Microbatch | None]
     """None where this replica has no rows, but another has."""
     normalization: LossNormalization
@@ -57,54 +56,50 @@ class _Live:
 
 
 class PipelineExecutor:
+    """Runs this rank's forwards and backwards. Without `pp` there is one stage, and nothing to send."""
+
     def __init__(
         self,
         workload: Workload,
-        analysis: ModelAnalysis,
+        structure: Structure,
         context: ParallelContext,
+        *,
         reducer: Reducer,
-        sharding: FSDP,
-        compile: bool,
+        fsdp: FSDP,
+        run_unit: Callable[[UnitCall, int | None], Any],
     ) -> None:
+        """`run_unit` takes a call, and its index among the traced calls if it has one."""
         self._workload = workload
-        self._calls = analysis.structure.calls
         self._context = context
-        self._reducer = reducer
-        self._sharding = sharding
+        self._reducer, self._fsdp, self._run_unit = reducer, fsdp, run_unit
         self._channels = Channels(context)
-        self._order = CallOrder(analysis.structure)
+        self._order = CallOrder(structure)
         stages = context.plan.stages
-        self._stages = {
-            n: StageCalls(analysis.structure, stages[n].start, stages[n].stop) for n in context.stages
-        }
-        self._recomputed = frozenset(context.plan.recomputed)
-        self._compiled: dict[Callable[..., Any], Callable[..., Any]] | None = {} if compile else None
-        is_cast = workload.policy.rules.autocast and not compile
-        self._recasts = is_cast and recasts_weights(context.layout.fsdp, context.layout.pp)
+        self._stages = {n: StageCalls(structure, stages[n].start, stages[n].stop) for n in context.stages}
         self._returning = Work()
 
-    def run(self, task: Task) -> list[SliceLoss]:
-        """Leaves the gradients with the reducer. Only the last stage has losses to return."""
-        context, count = self._context, len(task.microbatches)
-        if context.is_idle:
-            return []
+    def run(self, task: Task, *, reduce: bool) -> list[SliceLoss]:
+        """Leaves the gradients with the reducer, and returns the losses, which only the last stage has.
+
+        With `reduce`, the sum over `dp` starts during the last microbatch's backward.
+        """
+        context, layout, count = self._context, self._context.layout, len(task.microbatches)
         self._expect_messages(sum(microbatch is not None for microbatch in task.microbatches))
         losses: list[SliceLoss] = []
         live: dict[tuple[int, int], _Live] = {}
-        schedule = actions(
-            context.layout.schedule, context.layout.pp, len(context.plan.stages), count, context.coordinate.pp
-        )
-        with self._sharding.step(), torch.enable_grad():
+        schedule = actions(layout.schedule, layout.pp, len(context.plan.stages), count, context.coordinate.pp)
+        with self._fsdp.root_gathered(), torch.enable_grad():
             for (stage, number, backward), following in zip_longest(schedule, schedule[1:]):
                 if not backward:
                     is_next = following == Action(stage, number, backward=True)
-                    fsdp_state = self._sharding.fsdp_state(stage, backward_follows=is_next)
+                    fsdp_state = self._fsdp.microbatch(stage, backward_follows=is_next)
                     live[stage, number] = self._forward(task, stage, number, fsdp_state, losses)
                     continue
-                if number == count - 1:
+                if reduce and number == count - 1:
                     self._reducer.before_last_backward(stage)
                 self._backward(stage, live.pop((stage, number)), task.microbatches[number] is not None)
                 if number == count - 1:
+                    self._fsdp.scatter_root(stage)
                     self._reducer.after_last_backward()
         self._returning.wait()
         return losses
@@ -125,17 +120,19 @@ class PipelineExecutor:
         if microbatch is None:
             live.fsdp_state.finish_forward()
             return live
-        received = self._channels.after(stage - 1, backward=False).receive() if stage else (Manifest(), [])
+        received = (
+            self._channels.after(stage - 1, backward=False).receive() if stage else (MessageHeader(), [])
+        )
         replay = Replay(self._stages[stage], device, *received)
         live.entry_gradients = replay.arrivals.gradients
 
         def around(call: UnitCall) -> Any:
-            position = self._order.next(call.name)
+            call_index = self._order.next(call.name)
 
             def run(call: UnitCall) -> Any:
-                return live.fsdp_state.around(call, lambda: self._run_unit(call, position))
+                return live.fsdp_state.around(call, lambda: self._run_unit(call, call_index))
 
-            return replay.around(call, position, run) if layout.pp * layout.tp > 1 else run(call)
+            return replay.around(call, call_index, run) if layout.pp * layout.tp > 1 else run(call)
 
         batch = to_device(microbatch.batch, device)
         if len(task.microbatches) * len(self._stages) > 1:
@@ -151,23 +148,9 @@ class PipelineExecutor:
             losses.append(slice_loss._replace(loss=slice_loss.loss.detach()))
             live.outputs, live.gradients = [slice_loss.loss], [_loss_gradient(slice_loss, task)]
         else:
-            manifest, live.outputs = replay.hand_on(stopped=slice_loss is None)
-            live.sending = self._channels.after(stage, backward=False).send(manifest, live.outputs)
+            header, live.outputs = replay.outputs(stopped=slice_loss is None)
+            live.sending = self._channels.after(stage, backward=False).send(header, live.outputs)
         return live
-
-    def _run_unit(self, call: UnitCall, position: int | None) -> Any:
-        if self._compiled is not None:
-            if call.forward not in self._compiled:
-                self._compiled[call.forward] = torch.compile(call.forward)
-            call = replace(call, forward=self._compiled[call.forward])
-        if position is not None and torch.is_grad_enabled():
-            probed = self._calls[position]
-            if position in self._recomputed or (
-                call.checkpointed and (probed.checkpointed or probed.recomputable)
-            ):
-                return run_recomputed(call, self._context.device)
-        with weight_copies_dropped() if self._recasts else nullcontext():
-            return call.run()
 
     def _backward(self, stage: int, live: _Live, has_rows: bool) -> None:
         if has_rows and not self._stages[stage].is_last:
@@ -194,11 +177,11 @@ def _loss_gradient(slice_loss: SliceLoss, task: Task) -> Tensor | None:
 
 def _run_backward(outputs: list[Tensor], gradients: list[Tensor | None]) -> None:
     """Empties both lists, so that backward can free what it is done with."""
-    places = [
-        place for place, each in enumerate(gradients) if each is not None and outputs[place].requires_grad
+    indices = [
+        index for index, each in enumerate(gradients) if each is not None and outputs[index].requires_grad
     ]
-    if places:
-        root = _Root.apply([gradients[place] for place in places], *(outputs[place] for place in places))
+    if indices:
+        root = _Root.apply([gradients[index] for index in indices], *(outputs[index] for index in indices))
         outputs.clear()
         gradients.clear()
         root.backward()

@@ -1,4 +1,4 @@
-"""Messages between pipeline positions: a description over gloo, then the tensors that it describes."""
+"""Messages between pipeline ranks: a description over gloo, then the tensors that it describes."""
 
 import pickle
 import struct
@@ -41,9 +41,9 @@ class Channel:
         self._expected = 0
         self._next: Future[Message] | None = None
 
-    def send(self, note: Any, tensors: Sequence[Tensor | None]) -> Work:
+    def send(self, header: Any, tensors: Sequence[Tensor | None]) -> Work:
         specs = [None if tensor is None else TensorSpec.of(tensor) for tensor in tensors]
-        description = pickle.dumps((note, specs), pickle.HIGHEST_PROTOCOL)
+        description = pickle.dumps((header, specs), pickle.HIGHEST_PROTOCOL)
         framed = bytearray((_LENGTH.pack(len(description)) + description).ljust(_HEAD_BYTES, b"\0"))
         head = torch.frombuffer(framed, dtype=torch.uint8)
         works = [self._control.send(part, self._peer) for part in (head[:_HEAD_BYTES], head[_HEAD_BYTES:])]
@@ -81,12 +81,12 @@ class Channel:
     def _read(self) -> Message:
         framed = self._read_bytes(_HEAD_BYTES)
         framed += self._read_bytes(_LENGTH.size + _LENGTH.unpack_from(framed)[0] - _HEAD_BYTES)
-        note, specs = pickle.loads(framed[_LENGTH.size :])
+        header, specs = pickle.loads(framed[_LENGTH.size :])
         tensors = [spec and spec.empty(self._device) for spec in specs]
         present = (each for each in tensors if each is not None)
         for work in [self._data.recv(_bytes_of(each), self._data_peer) for each in present]:
             work.wait()
-        return note, [
+        return header, [
             spec and tensor.to(spec.device(self._device)).requires_grad_(spec.requires_grad)
             for spec, tensor in zip(specs, tensors, strict=True)
         ]
@@ -98,7 +98,7 @@ class Channel:
 
 
 class Channels:
-    """The channels of this rank's position. Every rank builds them, idle ones too."""
+    """This rank's channels to its neighbours in the pipeline. Every rank builds them, idle ones too."""
 
     def __init__(self, context: ParallelContext) -> None:
         self._pp, stages = context.layout.pp, len(context.plan.stages)

@@ -17,27 +17,29 @@ from shardwise.model.intercept import UnitCall
 from shardwise.model.outline import Leaf, Outline, first_places
 from shardwise.model.placeholders import placeholder
 from shardwise.model.rng import current_seed, mix_seed, seed_everything
-from shardwise.parallel.pipeline.boundary import Arrivals, Departures, Manifest
+from shardwise.parallel.pipeline.boundary import Arrivals, Departures, MessageHeader
 from shardwise.spec.structure import Slot, Structure
 
 _USE_REPLICAS = "A pipeline cannot follow that. Use a layout without pp, such as dp or fsdp."
 
 
 class CallOrder:
+    """Matches the calls that a forward makes with those that set-up traced."""
+
     def __init__(self, structure: Structure) -> None:
-        self._positions: dict[str, list[int]] = defaultdict(list)
-        for position, call in enumerate(structure.calls):
-            self._positions[call.unit].append(position)
+        self._indices: dict[str, list[int]] = defaultdict(list)
+        for call_index, call in enumerate(structure.calls):
+            self._indices[call.unit].append(call_index)
         self._seen: Counter[str] = Counter()
 
     def restart(self) -> None:
         self._seen.clear()
 
     def next(self, unit: str) -> int | None:
-        """The position of this call of `unit` in the probe. None if the probe saw no such call."""
-        positions, occurrence = self._positions[unit], self._seen[unit]
+        """The index of this call of `unit` among the traced ones. None if the trace has no such call."""
+        indices, occurrence = self._indices[unit], self._seen[unit]
         self._seen[unit] += 1
-        return positions[occurrence] if occurrence < len(positions) else None
+        return indices[occurrence] if occurrence < len(indices) else None
 
 
 class StageEnd(BaseException):
@@ -57,58 +59,58 @@ class StageCalls:
 
 
 class Replay:
-    """One microbatch's way through one stage."""
+    """One microbatch's forward on one stage."""
 
     def __init__(
-        self, stage: StageCalls, device: torch.device, manifest: Manifest, tensors: list[Tensor]
+        self, stage: StageCalls, device: torch.device, header: MessageHeader, tensors: list[Tensor]
     ) -> None:
-        self.arrivals = Arrivals(manifest.slots, tensors)
+        self.arrivals = Arrivals(header.slots, tensors)
         self._stage = stage
         self._device = device
-        self._calls = list(manifest.calls)
+        self._calls = list(header.calls)
         self._made = 0
         self._furthest = 0
         self._strayed = False
-        """The calls are not those of the probe, which then cannot tell what the next stage needs."""
+        """The calls are not those of the trace, which then cannot tell what the next stage needs."""
         self._real: dict[Tensor, Tensor] = {}
         """For each tensor of the glue that stands for a received one, that one. Mostly it is itself."""
         self._departures = Departures()
         self._wanted: list[Slot] = []
 
-    def around(self, call: UnitCall, position: int | None, run: Callable[[UnitCall], Any]) -> Any:
-        """Runs the call, stands in for it, or ends the stage. `position` is its place in the probe."""
+    def around(self, call: UnitCall, call_index: int | None, run: Callable[[UnitCall], Any]) -> Any:
+        """Runs the call, stands in for it, or ends the stage. `call_index` is its index in the trace."""
         is_earlier = self._made < len(self._calls)
-        self._strayed |= position is None or position < self._furthest
-        self._furthest = max(self._furthest, position or 0)
+        self._strayed |= call_index is None or call_index < self._furthest
+        self._furthest = max(self._furthest, call_index or 0)
         self._receive_arguments(call)
-        self._keep("input", call.inputs, position, all_real=not is_earlier)
+        self._keep("input", call.inputs, call_index, all_real=not is_earlier)
         if self._furthest >= self._stage.stop:
-            self._strayed |= position != self._stage.stop
+            self._strayed |= call_index != self._stage.stop
             raise StageEnd
         # A unit that is not run draws nothing, so the glue after it must start from a seed of its own.
         seed = mix_seed(current_seed(self._device), self._made)
         if is_earlier:
-            result = self._stand_in(call, position)
+            result = self._stand_in(call, call_index)
         else:
             seed_everything(self._device, seed)
             result = self._run(call, run)
         seed_everything(self._device, mix_seed(seed, 0))
-        self._keep("output", result, position, all_real=not is_earlier)
+        self._keep("output", result, call_index, all_real=not is_earlier)
         self._made += 1
         return result
 
-    def hand_on(self, *, stopped: bool) -> tuple[Manifest, list[Tensor]]:
+    def outputs(self, *, stopped: bool) -> tuple[MessageHeader, list[Tensor]]:
         """What the next stage needs. `stopped` is false if the loss ended before it reached that stage."""
         kept = self._departures.unchanged()
         if any(slot not in kept for slot in self._wanted):
             raise LayoutError(
                 f"A tensor that crosses a cut was changed in place, unlike at set-up. {_USE_REPLICAS}"
             )
-        as_probed = stopped and not self._strayed and len(self._wanted) == len(self._stage.wanted)
+        as_traced = stopped and not self._strayed and len(self._wanted) == len(self._stage.wanted)
         chosen: dict[Tensor, Slot] = {}
-        for slot in self._wanted if as_probed else kept:
+        for slot in self._wanted if as_traced else kept:
             chosen.setdefault(kept[slot], slot)
-        return Manifest(tuple(self._calls), tuple(chosen.values())), list(chosen)
+        return MessageHeader(tuple(self._calls), tuple(chosen.values())), list(chosen)
 
     def _run(self, call: UnitCall, run: Callable[[UnitCall], Any]) -> Any:
         if call.name in self._stage.absent_units:
@@ -121,7 +123,7 @@ class Replay:
             self._calls.append((call.name, Outline.of(result, call.inputs)))
         return result
 
-    def _stand_in(self, call: UnitCall, position: int | None) -> Any:
+    def _stand_in(self, call: UnitCall, call_index: int | None) -> Any:
         name, outline = self._calls[self._made]
         if name != call.name:
             raise LayoutError(
@@ -139,7 +141,7 @@ class Replay:
             device = leaf.spec.device(self._device)
             stand_in = placeholder(leaf.spec.shape, leaf.spec.dtype, device)
             dense = self._stage.structure.dense_slots
-            if position is None or Slot(position, "output", leaf.position or 0) in dense:
+            if call_index is None or Slot(call_index, "output", leaf.position or 0) in dense:
                 return leaf.spec.empty(device).copy_(stand_in)
             return stand_in
 
@@ -160,21 +162,23 @@ class Replay:
         return tensor
 
     def _keep(
-        self, side: Literal["input", "output"], tree: Any, position: int | None, all_real: bool
+        self, side: Literal["input", "output"], tree: Any, call_index: int | None, all_real: bool
     ) -> None:
         if self._stage.is_last or not (all_real or self._real):
             return
         structure = self._stage.structure
-        probed: Sequence[str] = ()
-        if position is not None:
-            call = structure.calls[position]
-            probed = call.input_paths if side == "input" else call.output_paths
+        traced: Sequence[str] = ()
+        if call_index is not None:
+            call = structure.calls[call_index]
+            traced = call.input_paths if side == "input" else call.output_paths
         for leaf, (tensor, path) in enumerate(zip(tensors_in(tree), tensor_paths(tree), strict=True)):
             known = (
-                Slot(position, side, probed.index(path)) if position is not None and path in probed else None
+                Slot(call_index, side, traced.index(path))
+                if call_index is not None and path in traced
+                else None
             )
             is_wanted = known in self._stage.wanted
-            # Other arguments come from the batch or from weights, and the next stage makes them itself.
+            # Other arguments come from the batch or from parameters, and the next stage makes them itself.
             from_units = side == "output" or (known and known.leaf in structure.cuts[known.call].entry)
             if tensor in self._real or (all_real and (is_wanted or from_units)):
                 slot = Slot(self._made, side, leaf)

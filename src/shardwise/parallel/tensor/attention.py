@@ -18,7 +18,7 @@ class ParallelAttention:
         self._module: Any = module
         self._group = group
         self._heads = module.num_heads // group.size
-        self._draws = TensorParallelRNG(group.rank)
+        self._rng = TensorParallelRNG(group.rank)
 
     def forward(
         self,
@@ -39,7 +39,7 @@ class ParallelAttention:
         mask = None if is_causal else self._mask(attn_mask, key_padding_mask, queries)
         rate = module.dropout if module.training else 0.0
         if rate:
-            self._draws.open(query.device)
+            self._rng.open(query.device)
         if need_weights:
             scores = queries / math.sqrt(module.head_dim) @ keys.mT
             weights = functional.dropout((scores if mask is None else scores + mask).softmax(-1), rate)
@@ -47,17 +47,17 @@ class ParallelAttention:
         else:
             mixed = functional.scaled_dot_product_attention(queries, keys, values, mask, rate, is_causal)
         if rate:
-            self._draws.close(query.device)
+            self._rng.close(query.device)
         # Time first, as torch lays it out, so that a later dropout or view sees the same strides.
         result = reduce_from_tp(
             functional.linear(mixed.permute(2, 0, 1, 3).flatten(2), module.out_proj.weight), self._group
         )
         if module.out_proj.bias is not None:
             result = result + module.out_proj.bias.to(result.dtype)
-        whole_weights = self._join(weights, average_attn_weights) if need_weights else None
+        full_weights = self._join(weights, average_attn_weights) if need_weights else None
         if not is_batched:
-            return result[:, 0], None if whole_weights is None else whole_weights[0]
-        return result.transpose(0, 1) if module.batch_first else result, whole_weights
+            return result[:, 0], None if full_weights is None else full_weights[0]
+        return result.transpose(0, 1) if module.batch_first else result, full_weights
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         module, group = self._module, self._group

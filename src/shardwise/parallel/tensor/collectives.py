@@ -1,4 +1,4 @@
-"""The four ways in which a tensor passes between whole and divided work, each with its gradient."""
+"""The four ways in which a tensor passes between replicated and sharded work, each with its gradient."""
 
 from typing import Any
 
@@ -10,38 +10,40 @@ from shardwise.distributed.groups import Group
 from shardwise.model.tensor_parallel_plan import Division
 
 
-def copy_to_tp(whole: Tensor, group: Group) -> Tensor:
-    """A tensor that every rank holds, for divided work. Its gradient is the sum of the ranks'."""
-    if not (whole.requires_grad and torch.is_grad_enabled()):
-        return whole
+def copy_to_tp(full: Tensor, group: Group) -> Tensor:
+    """A tensor that every rank holds, for sharded work. Its gradient is the sum of the ranks'."""
+    if not (full.requires_grad and torch.is_grad_enabled()):
+        return full
     # Under autocast the gradient comes out of a 16-bit product, so sending 32 bits would add nothing.
-    is_cast = torch.is_autocast_enabled(whole.device.type) and whole.dtype == torch.float32
-    wire_dtype = torch.get_autocast_dtype(whole.device.type) if is_cast else whole.dtype
-    result: Tensor = _Copy.apply(whole, wire_dtype, group)
+    is_cast = torch.is_autocast_enabled(full.device.type) and full.dtype == torch.float32
+    wire_dtype = torch.get_autocast_dtype(full.device.type) if is_cast else full.dtype
+    result: Tensor = _Copy.apply(full, wire_dtype, group)
     return result
 
 
 def reduce_from_tp(partial: Tensor, group: Group) -> Tensor:
+    """All-reduces the ranks' partial results. The gradient passes through."""
     result: Tensor = _Reduce.apply(partial, group)
     return result
 
 
-def gather_from_tp(share: Tensor, division: Division, group: Group) -> Tensor:
-    """The ranks' shares, joined along the last dimension. `division` has one section."""
-    result: Tensor = _Gather.apply(share, division, group)
+def gather_from_tp(shard: Tensor, division: Division, group: Group) -> Tensor:
+    """The ranks' shards, joined along the last dimension. `division` has one section."""
+    result: Tensor = _Gather.apply(shard, division, group)
     return result
 
 
-def scatter_to_tp(whole: Tensor, division: Division, group: Group) -> Tensor:
-    result: Tensor = _Scatter.apply(whole, division, group)
+def scatter_to_tp(full: Tensor, division: Division, group: Group) -> Tensor:
+    """This rank's shard along the last dimension. The gradient is all-gathered."""
+    result: Tensor = _Scatter.apply(full, division, group)
     return result
 
 
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, wire_dtype: torch.dtype, group: Group) -> Tensor:
+    def forward(ctx: Any, full: Tensor, wire_dtype: torch.dtype, group: Group) -> Tensor:
         ctx.wire_dtype, ctx.group = wire_dtype, group
-        return whole.view_as(whole)
+        return full.view_as(full)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -60,9 +62,9 @@ class _Reduce(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, share: Tensor, division: Division, group: Group) -> Tensor:
+    def forward(ctx: Any, shard: Tensor, division: Division, group: Group) -> Tensor:
         ctx.division, ctx.group = division, group
-        return _gather(share, division, group)
+        return _gather(shard, division, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -71,9 +73,9 @@ class _Gather(torch.autograd.Function):
 
 class _Scatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, division: Division, group: Group) -> Tensor:
+    def forward(ctx: Any, full: Tensor, division: Division, group: Group) -> Tensor:
         ctx.division, ctx.group = division, group
-        return division.shard(whole, group.size, group.rank)
+        return division.shard(full, group.size, group.rank)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -90,13 +92,13 @@ def _sum(partial: Tensor, dtype: torch.dtype, group: Group) -> Tensor:
     return total
 
 
-def _gather(share: Tensor, division: Division, group: Group) -> Tensor:
+def _gather(shard: Tensor, division: Division, group: Group) -> Tensor:
     sizes = [division.size(group.size, index) for index in range(group.size)]
-    shares = share.new_empty((group.size, *share.shape[:-1], sizes[0]))
+    shards = shard.new_empty((group.size, *shard.shape[:-1], sizes[0]))
     if torch.compiler.is_compiling():
-        padded = torch.nn.functional.pad(share, (0, sizes[0] - sizes[group.rank]))
-        dist.all_gather_into_tensor(shares.view(-1), padded.reshape(-1), group=group.process_group)
+        padded = torch.nn.functional.pad(shard, (0, sizes[0] - sizes[group.rank]))
+        dist.all_gather_into_tensor(shards.view(-1), padded.reshape(-1), group=group.process_group)
     else:
-        shares[group.rank, ..., : sizes[group.rank]] = share
-        group.all_gather(shares.view(-1)).wait()
-    return torch.cat([shares[index, ..., :size] for index, size in enumerate(sizes)], dim=-1)
+        shards[group.rank, ..., : sizes[group.rank]] = shard
+        group.all_gather(shards.view(-1)).wait()
+    return torch.cat([shards[index, ..., :size] for index, size in enumerate(sizes)], dim=-1)

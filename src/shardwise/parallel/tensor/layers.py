@@ -19,7 +19,7 @@ from shardwise.parallel.tensor.collectives import copy_to_tp, gather_from_tp, re
 
 
 class TensorParallelRNG:
-    """Between `open` and `close` the ranks draw apart. Afterwards their generators agree again."""
+    """Gives each rank its own RNG state from `open` to `close`, for dropout on sharded activations."""
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -44,45 +44,50 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 class SharedInput:
-    """Lets columns that read one tensor, as q, k and v do, sum its gradient over the ranks only once."""
+    """Lets colwise layers that read one tensor, as q, k and v do, sum its gradient over the ranks once."""
 
     def __init__(self) -> None:
         self._source: Tensor | None = None
-        self._entered: Tensor | None = None
+        self._copied: Tensor | None = None
 
     def enter(self, x: Tensor, group: Group, *, first: bool, last: bool) -> Tensor:
-        result = None if first or self._source is not x else self._entered
+        result = None if first or self._source is not x else self._copied
         if result is None or result.requires_grad != x.requires_grad:
             result = copy_to_tp(x, group)
-        self._source, self._entered = (None, None) if last else (x, result)
+        self._source, self._copied = (None, None) if last else (x, result)
         return result
 
 
 @dataclass(eq=False)
 class ColwiseLinear:
+    """A linear layer that computes one shard of its output features."""
+
     layer: Any
     matrix: SplitLinear
     group: Group
     local: bool
+    """The output stays sharded. Otherwise it is all-gathered."""
     shared: SharedInput
     first: bool
-    """Among the columns that share its input."""
+    """Among the colwise layers that share its input."""
     last: bool
     opens: TensorParallelRNG | None
 
     def forward(self, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())
         x = self.shared.enter(x, self.group, first=self.first, last=self.last)
-        share = functional.linear(x, _weight(self.layer, self.matrix), getattr(self.layer, "bias", None))
+        shard = functional.linear(x, _weight(self.layer, self.matrix), getattr(self.layer, "bias", None))
         if self.opens is not None:
             self.opens.open(x.device)
         if self.local or self.matrix.division is None:
-            return share
-        return gather_from_tp(share, self.matrix.division, self.group)
+            return shard
+        return gather_from_tp(shard, self.matrix.division, self.group)
 
 
 @dataclass(eq=False)
 class RowwiseLinear:
+    """A linear layer that takes one shard of its input features, and all-reduces its output."""
+
     layer: Any
     matrix: SplitLinear
     group: Group
@@ -101,7 +106,7 @@ class RowwiseLinear:
 
 
 class ParallelExperts:
-    """Runs a module's own forward on this rank's share of every expert."""
+    """Runs a module's own forward on this rank's shard of every expert."""
 
     def __init__(self, module: nn.Module, experts: Experts, group: Group) -> None:
         self._module, self._group = module, group
@@ -135,16 +140,14 @@ class VocabParallelEmbedding(TorchFunctionMode):
             return self._look_up(args[0], kwargs["padding_idx"])
         return func(*args, **kwargs)
 
-    def _look_up(self, words: Tensor, padding: int | None) -> Tensor:
+    def _look_up(self, ids: Tensor, padding: int | None) -> Tensor:
         start, stop, size = self._start, self._stop, self._layer.num_embeddings
-        # A word outside the vocabulary is no rank's, so it still raises.
-        elsewhere = ((words >= 0) & (words < start)) | ((words >= stop) & (words < size))
+        # An id outside the vocabulary is no rank's, so it still raises.
+        elsewhere = ((ids >= 0) & (ids < start)) | ((ids >= stop) & (ids < size))
         own_padding = (
             padding % size - start if padding is not None and start <= padding % size < stop else None
         )
-        found = functional.embedding(
-            torch.where(elsewhere, 0, words - start), self._layer.weight, own_padding
-        )
+        found = functional.embedding(torch.where(elsewhere, 0, ids - start), self._layer.weight, own_padding)
         return reduce_from_tp(found.masked_fill(elsewhere[..., None], 0), self._group)
 
 

@@ -1,4 +1,4 @@
-"""Making a model run on one rank's share of its weights."""
+"""Tensor parallelism: replacing the forwards of the layers that a `TensorParallelPlan` names."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from shardwise.parallel.tensor.layers import (
 
 
 def split_layers(model: nn.Module, tp_plan: TensorParallelPlan, group: Group) -> Callable[[], None]:
-    """Returns the undo. The caller gives each weight its `splits.piece`, and sums `partial_weights`.
+    """Returns the undo. It changes only forwards: `make_buckets` gives each parameter its shard.
 
     The new forwards are methods: `torch.compile` would compile anew for each callable object, and so for
     each block, until it gives up.
@@ -54,18 +54,23 @@ def split_layers(model: nn.Module, tp_plan: TensorParallelPlan, group: Group) ->
 
 def _split_pair(undo: ExitStack, model: nn.Module, pair: Pair, group: Group) -> None:
     pair.set_local_sizes(undo, model, group.size, group.rank)
-    draws = TensorParallelRNG(group.rank) if pair.uses_rng else None
+    rng = TensorParallelRNG(group.rank) if pair.uses_rng else None
     inputs: dict[int, SharedInput] = defaultdict(SharedInput)
     for matrix in pair.colwise:
         layer = model.get_submodule(matrix.layer)
         sharers = [other for other in pair.colwise if other.input_group == matrix.input_group]
         first, last = matrix is sharers[0], matrix is sharers[-1]
-        opens = draws if matrix is pair.colwise[-1] else None
+        shared, opens = inputs[matrix.input_group], rng if matrix is pair.colwise[-1] else None
         column = ColwiseLinear(
-            layer, matrix, group, pair.local, inputs[matrix.input_group], first, last, opens
+            layer, matrix, group, local=pair.local, shared=shared, first=first, last=last, opens=opens
         )
         override(undo, layer, "forward", column.forward)
     for matrix in pair.rowwise:
         layer = model.get_submodule(matrix.layer)
-        closes = draws if matrix is pair.rowwise[-1] else None
-        override(undo, layer, "forward", RowwiseLinear(layer, matrix, group, pair.local, closes).forward)
+        closes = rng if matrix is pair.rowwise[-1] else None
+        override(
+            undo,
+            layer,
+            "forward",
+            RowwiseLinear(layer, matrix, group, local=pair.local, closes=closes).forward,
+        )

@@ -1,0 +1,151 @@
+"""Applying a plan to a model: the one place where the techniques are put together, in order."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from shardwise.analysis.analyse import ModelAnalysis
+from shardwise.model.intercept import UnitCall
+from shardwise.model.patching import replace_parameters, set_data
+from shardwise.model.placeholders import stand_ins_for_empty
+from shardwise.model.precision import PrecisionPolicy
+from shardwise.model.tensor_parallel_plan import TensorParallelPlan
+from shardwise.model.workload import Workload
+from shardwise.parallel.buckets import Bucket, make_buckets
+from shardwise.parallel.buffers import Buffers
+from shardwise.parallel.compile import Compiler
+from shardwise.parallel.context import ParallelContext
+from shardwise.parallel.ddp import BucketGradient, Reducer
+from shardwise.parallel.fsdp import FSDP, ShardedGradient, ShardedStorage
+from shardwise.parallel.parameters import Parameters, ParameterSource
+from shardwise.parallel.patches import Patches
+from shardwise.parallel.pipeline.executor import PipelineExecutor
+from shardwise.parallel.recompute import Recompute
+from shardwise.parallel.storage import BucketStorage, FlatStorage, MasterStorage, SeparateStorage
+
+
+class StateSource(ParameterSource, Protocol):
+    """Initial parameters and buffers that every rank can read by itself, as from `init_from`."""
+
+    def buffers(self) -> dict[str, Tensor]: ...
+
+
+@dataclass(frozen=True)
+class ParallelModel:
+    """The user's model on one rank, under a plan."""
+
+    workload: Workload
+    context: ParallelContext
+    parameters: Parameters
+    buffers: Buffers
+    patches: Patches
+    reducer: Reducer
+    executor: PipelineExecutor
+
+
+def apply_plan(
+    workload: Workload,
+    analysis: ModelAnalysis,
+    tp_plan: TensorParallelPlan,
+    context: ParallelContext,
+    *,
+    compile: bool,
+    source: StateSource | None,
+    from_source: frozenset[str],
+    undo: ExitStack,
+) -> ParallelModel:
+    """Changes the model in place. Closing `undo` takes back all but the parameters' placement.
+
+    A parameter is divided by `pp`, then by `tp`, then by `fsdp`, and its update by `zero`. Around each call
+    of a unit go, from the outside in: the pipeline's replay, `fsdp`'s all-gather, recompute, and compile.
+    """
+    structure, policy = analysis.structure, workload.policy
+    _replace_empty_parameters(workload)
+    undo.enter_context(workload.training_setup())
+    undo.enter_context(_frozen_in_compute_types(workload))
+
+    # 1. pp and tp: which part of which parameter this rank computes with.
+    buckets = make_buckets(workload, structure, tp_plan, context)
+
+    # 2. fsdp, zero and the precision: how those parts are stored.
+    storages = [_storage(bucket, context, policy) for bucket in buckets if bucket.is_local]
+    parameters = Parameters(workload, buckets, storages, context)
+    parameters.fill(source, from_source)
+    buffers = Buffers(workload, structure, context)
+    buffers.fill(source.buffers() if source else {})
+
+    # 3. The layers' forwards: the precision's casts, and tp's collectives.
+    patches = Patches(workload, tp_plan, context)
+    undo.callback(patches.remove)
+
+    # 4. dp: hooks that sum the gradients. Every rank helps to make each group, whatever it stores.
+    tied = {bucket: context.across(bucket.pp_ranks) for bucket in buckets if bucket.kind.trainable}
+    gradients = [
+        ShardedGradient(each, context, tied[each.bucket])
+        if isinstance(each, ShardedStorage)
+        else BucketGradient(each, context, tied[each.bucket])
+        for each in storages
+        if each.bucket.kind.trainable
+    ]
+    reducer = Reducer(gradients)
+    undo.callback(reducer.remove_hooks)
+
+    # 5. What goes around each call of a unit, and the schedule that makes the calls.
+    fsdp = FSDP(storages, gradients, reducer, structure, context)
+    compiler = Compiler() if compile else None
+    recompute = Recompute(structure, context, drops_casts=policy.rules.autocast and not compile)
+
+    def run_unit(call: UnitCall, call_index: int | None) -> Any:
+        return recompute.run(compiler.compiled(call) if compiler else call, call_index)
+
+    executor = PipelineExecutor(workload, structure, context, reducer=reducer, fsdp=fsdp, run_unit=run_unit)
+    return ParallelModel(
+        workload=workload,
+        context=context,
+        parameters=parameters,
+        buffers=buffers,
+        patches=patches,
+        reducer=reducer,
+        executor=executor,
+    )
+
+
+def _storage(bucket: Bucket, context: ParallelContext, policy: PrecisionPolicy) -> BucketStorage:
+    kind = bucket.kind
+    if bucket.is_sharded:
+        return ShardedStorage(bucket, context, policy)
+    if kind.compute_dtype != kind.dtype:
+        return MasterStorage(bucket, context, kind.compute_dtype)
+    if bucket.shards_update:
+        return FlatStorage(bucket, context, kind.dtype)
+    return SeparateStorage(bucket, context)
+
+
+@contextmanager
+def _frozen_in_compute_types(workload: Workload) -> Iterator[None]:
+    """Casts the `frozen` modules. Their exact values wait on the host, and come back at the end."""
+    policy = workload.policy
+    parameters = nn.ModuleList(workload.frozen).parameters()
+    originals = {each: each.data.cpu() for each in parameters if policy.compute_dtype(each) != each.dtype}
+    for parameter in originals:
+        set_data(parameter, parameter.data.to(policy.compute_dtype(parameter)))
+    try:
+        with policy.casts(workload.frozen):
+            yield
+    finally:
+        for parameter, original in originals.items():
+            set_data(parameter, original.to(parameter.device))
+
+
+def _replace_empty_parameters(workload: Workload) -> None:
+    """A parameter on the meta device cannot be given data, so the model and the optimizer get new ones."""
+    stand_ins = stand_ins_for_empty(workload.model, workload.device)
+    replace_parameters(workload.model, stand_ins)
+    optimizer = workload.optimizer
+    for group in optimizer.param_groups:
+        group["params"] = [stand_ins.get(parameter, parameter) for parameter in group["params"]]
+    for empty in [parameter for parameter in optimizer.state if parameter in stand_ins]:
+        optimizer.state[stand_ins[empty]] = optimizer.state.pop(empty)
