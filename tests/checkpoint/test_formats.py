@@ -3,6 +3,7 @@
 After raising the version, add its checkpoint: `shardwise run --devices 2 tests/checkpoint/test_formats.py`
 """
 
+import json
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from torch import nn
 
 import shardwise
 from shardwise.checkpoint.export import export_checkpoint
-from shardwise.checkpoint.manifest import VERSION
+from shardwise.checkpoint.manifest import VERSION, read_manifest, write_manifest
+from shardwise.checkpoint.plain_data import decode
 
 FIXTURES = Path(__file__).parent / "fixtures"
 EXTRA = {"best": (0.25, torch.arange(3)), "name": "naïve"}
@@ -40,6 +42,14 @@ def build(layout):
     return shardwise.Trainer(
         model, optimizer, loss, loader, layout=layout, scheduler=scheduler, ema=DECAY
     ), loader
+
+
+def save_example(folder):
+    trainer, loader = build("fsdp=2")
+    for batch in trainer.batches(loader):
+        trainer.step(batch)
+        if trainer.steps == SAVED_STEPS:
+            trainer.save(folder, EXTRA)
 
 
 def plain_weights_by_step():
@@ -70,9 +80,36 @@ def test_a_checkpoint_of_every_version_resumes_and_exports(version, ranks, tmp_p
     torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), expected[SAVED_STEPS - 1])
 
 
+def keys_of(folder):
+    """Every key of a checkpoint's manifest, as a path. Lists add nothing to a path."""
+
+    def walk(node, path):
+        yield path
+        if isinstance(node, dict):
+            for key, value in node.items():
+                yield from walk(value, (*path, key))
+        elif isinstance(node, list):
+            for value in node:
+                yield from walk(value, path)
+
+    document = json.loads((folder / "checkpoint.json").read_text())
+    values = document["content"]["values"]
+    values.update({name: decode(value) for name, value in values.items()})
+    # torch chooses an optimizer's settings and a scheduler's state.
+    del values["optimizer"]["groups"][:], values["scheduler"]["state"]
+    return set(walk(document, ()))
+
+
+def test_a_new_checkpoint_has_the_keys_of_the_current_version(ranks, tmp_path):
+    ranks(2, save_example, tmp_path)
+    assert keys_of(tmp_path) == keys_of(FIXTURES / f"version_{VERSION}")
+
+
+def test_a_manifest_is_written_back_byte_for_byte(tmp_path):
+    checkpoint = FIXTURES / f"version_{VERSION}"
+    write_manifest(read_manifest(checkpoint), tmp_path)
+    assert (tmp_path / "checkpoint.json").read_bytes() == (checkpoint / "checkpoint.json").read_bytes()
+
+
 if __name__ == "__main__":
-    trainer, loader = build("fsdp=2")
-    for batch in trainer.batches(loader):
-        trainer.step(batch)
-        if trainer.steps == SAVED_STEPS:
-            trainer.save(FIXTURES / f"version_{VERSION}", EXTRA)
+    save_example(FIXTURES / f"version_{VERSION}")
