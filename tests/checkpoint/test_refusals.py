@@ -4,11 +4,11 @@ import json
 import pickle
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from msgspec.structs import replace
 from torch import nn
 from torch.distributed import checkpoint as torch_checkpoint
 
@@ -61,6 +61,10 @@ SPOILT = {
     "edited manifest": (edit(MANIFEST, lambda content: content.replace(b"0.01", b"0.02")), "checksum"),
     "lost manifest": (lambda folder: (folder / MANIFEST).unlink(), "has no checkpoint.json"),
     "path that leads out": (rewritten(data_folder="../other"), "names a file elsewhere"),
+    "wrong type": (rewritten(tensors={"model.a": ["F32", ["2"], []]}), r"damaged: Expected `int`.*tensors"),
+    "negative size": (rewritten(tensors={"model.a": ["F32", [-1], []]}), "damaged: Expected `int` >= 0"),
+    "unknown dtype": (rewritten(tensors={"model.a": ["F3", [0], []]}), "model.a has the unknown dtype F3"),
+    "lost chunk": (rewritten(tensors={"model.a": ["F32", [2], []]}), "chunks of model.a do not add up"),
     "no values": (rewritten(values={}), "json is damaged"),
     "newer": (edit(MANIFEST, lambda content: content.replace(b'"version":1', b'"version":2')), "Upgrade"),
     "other JSON": (edit(MANIFEST, lambda _: b'{"step": 3}'), "was not written by shardwise"),

@@ -160,7 +160,7 @@ def test_a_hugging_face_name_is_found_in_the_hubs_cache(tmp_path, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("is_stored", [True, False])
-def test_a_piece_is_that_part_of_the_whole(spec, is_stored, file, monkeypatch):
+def test_a_shard_is_that_part_of_the_full_tensor(spec, is_stored, file, monkeypatch):
     monkeypatch.setattr(safetensors_file, "BLOCK_BYTES", 500)
     save_file(nn.Linear(20, 48).state_dict(), file)
     with shardwise.empty_weights():
@@ -171,7 +171,7 @@ def test_a_piece_is_that_part_of_the_whole(spec, is_stored, file, monkeypatch):
     )
 
 
-def test_only_the_rows_of_a_piece_are_read(file):
+def test_only_the_rows_of_a_shard_are_read(file):
     model = nn.Embedding(100, 10)
     save_file(model.state_dict(), file)
     source = open_source(model, file, 0, alone())

@@ -1,4 +1,4 @@
-"""Saving and loading states that are built by hand, so that any piece, optimizer and scheduler is cheap."""
+"""Saving and loading states that are built by hand, so that any shard, optimizer and scheduler is cheap."""
 
 from math import prod
 
@@ -8,7 +8,6 @@ from torch import nn, optim
 from torch.distributed import checkpoint as torch_checkpoint
 from torch.optim import lr_scheduler
 
-from shardwise.checkpoint import planners
 from shardwise.checkpoint.load import load_state
 from shardwise.checkpoint.save import save_state
 from shardwise.checkpoint.storage import CheckpointReader
@@ -26,14 +25,14 @@ def network(seed):
 
 
 def state_of(model, make_optimizer, make_scheduler=None, cut=ShardSpec, primary=True):
-    pieces = {name: cut(tuple(weight.shape)) for name, weight in model.named_parameters()}
+    specs = {name: cut(tuple(weight.shape)) for name, weight in model.named_parameters()}
     shards = [
         LocalShard(name, spec, nn.Parameter(take_shard(spec, model.get_parameter(name))), primary)
-        for name, spec in pieces.items()
+        for name, spec in specs.items()
     ]
     optimizer = make_optimizer([shard.tensor for shard in shards])
     scheduler = make_scheduler and make_scheduler(optimizer)
-    groups = dict.fromkeys(pieces, 0)
+    groups = dict.fromkeys(specs, 0)
     return TrainingState(model, shards, [], None, optimizer, shards, groups, scheduler, pipeline(), {})
 
 
@@ -102,10 +101,10 @@ def strided_columns(shape):
 
 
 @pytest.mark.parametrize(("saved", "loaded"), [(runs, strided_columns), (strided_columns, runs)])
-def test_pieces_load_into_pieces_of_another_shape(saved, loaded, ranks, tmp_path):
+def test_shards_load_into_shards_of_another_shape(saved, loaded, ranks, tmp_path):
     def reshard():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(planners, "BLOCK_BYTES", 20)
+            patch.setattr("shardwise.checkpoint.save.BLOCK_BYTES", 20)
             first = state_of(network(0), optim.AdamW, cut=saved)
             advance(first, 3)
             save_state(tmp_path, first, world())

@@ -11,7 +11,7 @@ from shardwise.distributed.groups import Groups
 from shardwise.distributed.nccl import NcclCollectives
 from shardwise.distributed.world import world
 
-# Summed whole, in one piece, and in more pieces than are in flight, with a short last one.
+# Reduced at once, in one segment, and in more segments than are in flight, with a short last one.
 CHUNK_LENGTHS = [1, 100_000, (SEGMENTS_IN_FLIGHT + 1) * SEGMENT_BYTES // 4 + 7]
 
 

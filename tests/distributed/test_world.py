@@ -122,14 +122,14 @@ def test_an_existing_process_group_is_adopted_and_a_late_rank_is_named(ranks, tm
 
 
 def reduce_and_count_messages():
-    exchange, rank, sent = world()._collectives, world().rank, []
-    send = exchange._send
-    exchange._send = lambda payload, to: (sent.append(len(payload)), send(payload, to))
+    collectives, rank, sent = world()._collectives, world().rank, []
+    send = collectives._send
+    collectives._send = lambda payload, to: (sent.append(len(payload)), send(payload, to))
     try:
         metrics = {f"metric {number}": 0.1 * 10**rank for number in range(1000)}
         total = world().all_reduce_object("sum", metrics, lambda a, b: {key: a[key] + b[key] for key in a})
     finally:
-        del exchange._send
+        del collectives._send
     assert min(sent) > SLOT_BYTES
     return total["metric 999"].hex(), world().all_reduce_object("join", str(rank), operator.add), len(sent)
 

@@ -1,1 +1,5 @@
-"""Weights and training state on disk."""
+"""Weights and training state on disk.
+
+`save` and `load` move a `TrainingState` to and from a checkpoint: a `manifest`, and the chunks that
+`storage` holds. `export` writes safetensors. `init_from` reads them, or runs the model's `initialisers`.
+"""

@@ -1,22 +1,23 @@
-"""Writing parameters as safetensors, one tensor at a time, from a live model or from a checkpoint."""
+"""Exporting a model as safetensors, one tensor at a time, from a live trainer or from a checkpoint."""
 
 import os
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from torch import Tensor, nn
 
 from shardwise.checkpoint import staging
-from shardwise.checkpoint.names import plain_name
-from shardwise.checkpoint.packaging import Packaging, packaging_of
-from shardwise.checkpoint.safetensors_file import write_tensors
+from shardwise.checkpoint.manifest import Packaging
+from shardwise.checkpoint.names import first_names, plain_name, stored_tensors
+from shardwise.checkpoint.safetensors_file import MODEL_FILE, write_tensors
 from shardwise.checkpoint.storage import CheckpointReader
 from shardwise.distributed.world import FOREVER_SECONDS, World
 from shardwise.errors import CheckpointError
+from shardwise.integrations import diffusers, peft
+from shardwise.integrations.transformers import weights as transformers_weights
 from shardwise.spec.files import write_atomically
-
-ADAPTER_FILE = "adapter_model.safetensors"
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -24,12 +25,12 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 def export_weights(
     path: str | os.PathLike[str], model: nn.Module, tensors: NamedTensors, world: World
 ) -> None:
-    """All ranks call it, since `tensors` may run collectives. Rank 0 gets the tensors, and writes."""
+    """Exports a live model. All ranks call it, since `tensors` may run collectives, and rank 0 writes."""
 
     def write() -> None:
         try:
             if world.rank == 0:
-                write_export(path, packaging_of(model), tensors)
+                _write_export(path, packaging_of(model), tensors)
         finally:
             deque(tensors, maxlen=0)  # Also after a failed write: the other ranks are still sending.
 
@@ -38,13 +39,51 @@ def export_weights(
         world.run_on_all("export", write)
 
 
-def write_export(path: str | os.PathLike[str], packaging: Packaging, tensors: NamedTensors) -> None:
+def export_checkpoint(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], *, ema: bool) -> int:
+    """Writes what `trainer.export` would have written, one tensor at a time. Returns how many there are."""
+    reader = CheckpointReader(checkpoint)
+    averaged = reader.manifest.shapes("average") if ema else {}
+    if ema and not averaged:
+        raise CheckpointError(f"{checkpoint} holds no moving average. Leave out --ema, or train with ema=.")
+    keys = {
+        name: f"{'average' if name in averaged else 'model'}.{name}"
+        for name in reader.manifest.shapes("model")
+    }
+    _write_export(out, reader.manifest.packaging, ((name, reader.whole(key)) for name, key in keys.items()))
+    return len(keys)
+
+
+def packaging_of(model: nn.Module) -> Packaging:
+    """The file names and configuration with which the model's own library loads an export."""
+    names = {
+        plain_name(name): plain_name(first) for name, first in first_names(stored_tensors(model)).items()
+    }
+    is_diffusers = diffusers.is_diffusers_model(model)
+    adapter = peft.adapter_names(model, list(names)) if peft.is_peft_model(model) else {}
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        if adapter:
+            peft.save_config(model, folder)
+        elif is_diffusers:
+            diffusers.save_config(model, folder)
+        elif transformers_weights.is_transformers_model(model):
+            transformers_weights.save_config(model, folder)
+        configs = {file.name: file.read_text(encoding="utf-8") for file in folder.iterdir()}
+    weights_file = diffusers.WEIGHTS_FILE if is_diffusers else MODEL_FILE
+    return Packaging(weights_file=weights_file, names=names, configs=configs, adapter=adapter)
+
+
+def _write_export(path: str | os.PathLike[str], packaging: Packaging, tensors: NamedTensors) -> None:
     """Fills a folder, whose other files stay. A path that ends in .safetensors gets the weights alone."""
     target = staging.resolved(path)
     with staging.writing(target):
         if target.suffix == ".safetensors" and not target.is_dir():
             target.parent.mkdir(parents=True, exist_ok=True)
-            _write_files(target.parent, Packaging(target.name, packaging.names, {}, {}), tensors)
+            _write_files(
+                target.parent,
+                Packaging(weights_file=target.name, names=packaging.names, configs={}, adapter={}),
+                tensors,
+            )
             return
         stage = staging.begin(target)
         try:
@@ -55,24 +94,24 @@ def write_export(path: str | os.PathLike[str], packaging: Packaging, tensors: Na
 
 
 def _write_files(folder: Path, packaging: Packaging, tensors: NamedTensors) -> None:
-    """Nothing gets its name until all tensors are on the disk."""
+    """Writes the files under temporary names, and renames them once all tensors are on the disk."""
     names = packaging.names
     in_adapter = {names[name] for name in packaging.adapter.values()}
     adapter: dict[str, Tensor] = {}
 
     def each_once() -> NamedTensors:
-        awaited = set(names.values())
+        pending = set(names.values())
         for name, tensor in tensors:
-            if (name := plain_name(name)) in awaited:
-                awaited.remove(name)
+            if (name := plain_name(name)) in pending:
+                pending.remove(name)
                 if name in in_adapter:
                     adapter[name] = tensor.clone()
                 yield name, tensor
             del tensor
-        if awaited:
-            raise CheckpointError(f"Cannot export {folder}: there are no values for {min(awaited)}.")
+        if pending:
+            raise CheckpointError(f"Cannot export {folder}: there are no values for {min(pending)}.")
 
-    files = [folder / packaging.weights_file, *([folder / ADAPTER_FILE] if packaging.adapter else [])]
+    files = [folder / packaging.weights_file, *([folder / peft.ADAPTER_FILE] if packaging.adapter else [])]
     partials = [staging.partial_name(file) for file in files]
     try:
         # As safetensors.torch.save_model records ties, for its load_model.
@@ -88,17 +127,3 @@ def _write_files(folder: Path, packaging: Packaging, tensors: NamedTensors) -> N
     finally:
         for partial in partials:
             partial.unlink(missing_ok=True)
-
-
-def export_checkpoint(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str], *, ema: bool) -> int:
-    """Writes what `trainer.export` would have written, one tensor at a time. Returns how many there are."""
-    reader = CheckpointReader(checkpoint)
-    averaged = reader.manifest.shapes("average") if ema else {}
-    if ema and not averaged:
-        raise CheckpointError(f"{checkpoint} holds no moving average. Leave out --ema, or train with ema=.")
-    keys = {
-        name: f"{'average' if name in averaged else 'model'}.{name}"
-        for name in reader.manifest.shapes("model")
-    }
-    write_export(out, reader.manifest.packaging, ((name, reader.whole(key)) for name, key in keys.items()))
-    return len(keys)

@@ -5,24 +5,33 @@ import os
 import warnings
 from typing import Any
 
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadPlan
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
 from shardwise.checkpoint import optimizer_state
 from shardwise.checkpoint.manifest import MANIFEST_FILE, damaged
 from shardwise.checkpoint.names import differences, plain_name, shape_difference
 from shardwise.checkpoint.plain_data import decode
-from shardwise.checkpoint.planners import ShardLoadPlanner, keyed
-from shardwise.checkpoint.state import restore_generators
-from shardwise.checkpoint.storage import CheckpointReader
+from shardwise.checkpoint.state import load_rng_state, tensor_shards
+from shardwise.checkpoint.storage import CheckpointReader, chunk_metadata
 from shardwise.distributed.world import FOREVER_SECONDS, World
 from shardwise.engine.state import TrainingState
 from shardwise.errors import CheckpointError, ShardwiseWarning
+from shardwise.model.local_shard import LocalShard, shard_views
+from shardwise.spec.shard import Box
 
 _VALUES = ("extra", "progress", "optimizer", "scheduler", "generators")
 
 
 def load_state(path: str | os.PathLike[str], state: TrainingState, world: World) -> Any:
-    """All ranks call it. Fills the state's tensors, replaces its `progress`, and returns `extra`."""
-    shard = {plain_name(each.name): each.spec.full_shape for each in state.parameters + state.buffers}
-    shapes = {name: shape for part in world.all_gather_object("load", shard) for name, shape in part.items()}
+    """Fills the state's tensors, replaces its `progress`, and returns `extra`. All ranks call it."""
+    own_shapes = {plain_name(each.name): each.spec.full_shape for each in state.parameters + state.buffers}
+    shapes = {
+        name: shape for part in world.all_gather_object("load", own_shapes) for name, shape in part.items()
+    }
     load = _Load(path, state, world)
     with world.timeout(FOREVER_SECONDS):  # A slow disk is no hang.
         if len(set(world.run_on_all("load", lambda: load.check(shapes)))) > 1:
@@ -33,16 +42,16 @@ def load_state(path: str | os.PathLike[str], state: TrainingState, world: World)
 
 
 class _Load:
+    """The phases of one load on this rank: `check` changes nothing, and `apply` follows if all ranks pass."""
+
     def __init__(self, path: str | os.PathLike[str], state: TrainingState, world: World) -> None:
         self._path = path
         self._state = state
         self._world = world
-        self._shards = keyed("model", state.parameters + state.buffers) + keyed(
-            "average", state.average or []
-        )
+        self._shards = tensor_shards(state)
 
     def check(self, shapes: dict[str, tuple[int, ...]]) -> str:
-        """Reads all that this rank needs, and keeps none of it. Returns what tells saves apart."""
+        """Verifies every chunk that this rank needs. Returns the save's id: its data folder's name."""
         self._reader = reader = CheckpointReader(self._path)
         try:
             self.values = {name: decode(reader.manifest.values[name]) for name in _VALUES}
@@ -50,13 +59,19 @@ class _Load:
             raise damaged(reader.folder / MANIFEST_FILE, repr(error)) from error
         self._check_model(shapes)
         saved = self.values["optimizer"]
-        if why := optimizer_state.mismatch(self._state, saved) or self._lack() or self._scheduler_mismatch():
+        if (
+            why := optimizer_state.mismatch(self._state, saved)
+            or self._missing_average()
+            or self._scheduler_mismatch()
+        ):
             raise CheckpointError(
                 f"Cannot resume from {self._path}: {why}. Build the trainer as the saved one was built. To "
                 "take only the weights, run `shardwise export` and give the result as init_from."
             )
-        outlines = optimizer_state.outline_state(self._state, saved, reader.manifest.tensors)
-        reader.verify(ShardLoadPlanner(self._shards + outlines, reader.read_metadata()).create_local_plan())
+        placeholders = optimizer_state.placeholders(self._state, saved, reader.manifest.tensors)
+        reader.verify(
+            _ShardLoadPlanner(self._shards + placeholders, reader.read_metadata()).create_local_plan()
+        )
         return reader.manifest.data_folder
 
     def warn_of_unused(self) -> None:
@@ -73,17 +88,17 @@ class _Load:
         if state.scheduler is not None:
             state.scheduler.load_state_dict(values["scheduler"]["state"])
         unfilled = optimizer_state.restore(state, values["optimizer"], reader.manifest.tensors)
-        planner = ShardLoadPlanner(self._shards + unfilled, reader.read_metadata())
+        planner = _ShardLoadPlanner(self._shards + unfilled, reader.read_metadata())
         reader.read_data(planner.create_local_plan(), planner).wait()
-        # A script that draws the same batch on every rank goes on doing so on more ranks.
-        generators = values["generators"]
-        restore_generators(generators[self._world.rank % len(generators)], self._world.device)
+        # New ranks reuse saved states, so a script that samples alike on all ranks goes on doing so.
+        rng_states = values["generators"]
+        load_rng_state(rng_states[self._world.rank % len(rng_states)], self._world.device)
         state.progress = values["progress"]
 
     def _check_model(self, shapes: dict[str, tuple[int, ...]]) -> None:
         stored = self._reader.manifest.shapes("model")
         both = [name for name in shapes if name in stored]
-        found_wrong = differences(
+        mismatches = differences(
             [name for name in shapes if name not in stored],
             [name for name in stored if name not in shapes],
             [
@@ -92,12 +107,12 @@ class _Load:
                 if stored[name] != shapes[name]
             ],
         )
-        if found_wrong:
+        if mismatches:
             raise CheckpointError(
-                f"{self._path} is a checkpoint of another model. {found_wrong} Build it as it was saved."
+                f"{self._path} is a checkpoint of another model. {mismatches} Build it as it was saved."
             )
 
-    def _lack(self) -> str | None:
+    def _missing_average(self) -> str | None:
         absent = [shard.name for shard in self._shards if shard.name not in self._reader.manifest.tensors]
         return f"it has no moving average of {absent[0].removeprefix('average.')}" if absent else None
 
@@ -117,3 +132,26 @@ class _Load:
         finally:
             scheduler.load_state_dict(before)
         return None
+
+
+class _ShardLoadPlanner(DefaultLoadPlanner):
+    """Asks for the boxes of this rank's shards. torch finds the stored chunks that overlap them."""
+
+    def __init__(self, shards: list[LocalShard], metadata: Metadata) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._stored = metadata.state_dict_metadata
+        self._boxes: dict[str, list[tuple[Box, Tensor]]] = {}
+        for shard in shards:
+            self._boxes.setdefault(shard.name, []).extend(shard_views(shard.spec, shard.tensor))
+
+    def create_local_plan(self) -> LoadPlan:
+        items = []
+        for key, boxes in self._boxes.items():
+            stored = self._stored[key]
+            assert isinstance(stored, TensorStorageMetadata)
+            items += create_read_items_for_chunk_list(key, stored, [chunk_metadata(box) for box, _ in boxes])
+        return LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        assert index.index is not None
+        return self._boxes[index.fqn][index.index][1]

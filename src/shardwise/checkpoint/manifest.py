@@ -2,14 +2,14 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
 from hashlib import sha256
 from math import prod
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from shardwise.checkpoint.packaging import Packaging
-from shardwise.checkpoint.raw import DTYPES
+import msgspec
+
+from shardwise.checkpoint.safetensors_file import DTYPES
 from shardwise.errors import CheckpointError
 from shardwise.spec.files import write_atomically
 
@@ -18,30 +18,47 @@ FORMAT = "shardwise-checkpoint"
 VERSION = 1
 DATA_FOLDER = re.compile(r"tensors-[0-9a-f]{32}")
 
+_NonNegative = Annotated[int, msgspec.Meta(ge=0)]
+
 
 class Chunk(NamedTuple):
     """A box of a tensor, stored in row-major order in the file of the rank that wrote it."""
 
-    offsets: list[int]
-    sizes: list[int]
-    rank: int
-    start_byte: int
+    offsets: list[_NonNegative]
+    sizes: list[_NonNegative]
+    rank: _NonNegative
+    start_byte: _NonNegative
     crc32: int
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
+    """One full tensor, and the chunks that tile it."""
+
     dtype: str
-    shape: list[int]
+    shape: list[_NonNegative]
     chunks: list[Chunk]
 
     def bytes_in(self, chunk: Chunk) -> int:
         return prod(chunk.sizes) * DTYPES[self.dtype].itemsize
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Packaging(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What an export needs beside the tensors. A checkpoint keeps it, to be exported without the model."""
+
+    weights_file: str
+    names: dict[str, str]
+    """For each name of a tensor, its first name. A tied one is stored under that alone."""
+    configs: dict[str, str]
+    """The text of each configuration file, by its name."""
+    adapter: dict[str, str]
+    """For each name in peft's adapter file, the model's."""
+
+
+class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The `content` of checkpoint.json. Its field names, and `Packaging`'s, are the file's keys."""
+
     data_folder: str
-    tensors: dict[str, Entry]
+    tensors: dict[str, TensorEntry]
     packaging: Packaging
     values: dict[str, Any]
     """Everything that is not a large tensor, each as `plain_data` encodes it."""
@@ -55,7 +72,7 @@ class Manifest:
         return sizes
 
     def shapes(self, section: str) -> dict[str, tuple[int, ...]]:
-        """By name, the tensors under "model" or "average"."""
+        """The shapes of the tensors under "model" or "average", by name."""
         keys = (key for key in self.tensors if key.startswith(f"{section}."))
         return {key.removeprefix(f"{section}."): tuple(self.tensors[key].shape) for key in keys}
 
@@ -65,7 +82,7 @@ def rank_file(data_folder: Path, rank: int) -> Path:
 
 
 def write_manifest(manifest: Manifest, folder: Path) -> None:
-    content = vars(manifest) | {"packaging": asdict(manifest.packaging)}
+    content = msgspec.structs.asdict(manifest) | {"packaging": msgspec.structs.asdict(manifest.packaging)}
     document = {"format": FORMAT, "version": VERSION, "sha256": _digest(content), "content": content}
     write_atomically(folder / MANIFEST_FILE, _compact(document))
 
@@ -91,31 +108,42 @@ def read_manifest(folder: Path) -> Manifest:
     if version != VERSION or document.get("sha256") != _digest(document.get("content")):
         raise damaged(path, "its checksum does not match")
     try:
-        return _parse(**document["content"])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(path, repr(error)) from error
+        manifest = msgspec.convert(document.get("content"), Manifest)
+        _check_content(manifest)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise damaged(path, str(error)) from error
+    return manifest
+
+
+def check_files(folder: Path, manifest: Manifest) -> None:
+    """Raises unless every rank's file is there, with the size that the manifest gives."""
+    for rank, expected_bytes in manifest.file_bytes().items():
+        path = rank_file(folder / manifest.data_folder, rank)
+        if not path.is_file():
+            raise CheckpointError(
+                f"{path} is missing. A checkpoint needs every rank's file, in a folder that all hosts share."
+            )
+        if path.stat().st_size != expected_bytes:
+            raise damaged(path, f"it has {path.stat().st_size} bytes, not {expected_bytes}")
 
 
 def damaged(path: Path, how: str) -> CheckpointError:
     return CheckpointError(f"{path} is damaged: {how}. Copy the checkpoint again, or use an earlier one.")
 
 
-def _parse(data_folder: str, tensors: Any, packaging: Any, values: Any) -> Manifest:
-    entries = {
-        key: Entry(dtype, shape, [Chunk(*chunk) for chunk in chunks])
-        for key, (dtype, shape, chunks) in tensors.items()
-    }
-    manifest = Manifest(data_folder, entries, Packaging(**packaging), values)
-    for key, entry in entries.items():
-        if sum(map(entry.bytes_in, entry.chunks)) != prod(entry.shape) * DTYPES[entry.dtype].itemsize:
+def _check_content(manifest: Manifest) -> None:
+    for key, entry in manifest.tensors.items():
+        if entry.dtype not in DTYPES:
+            raise ValueError(f"{key} has the unknown dtype {entry.dtype}")
+        if sum(prod(chunk.sizes) for chunk in entry.chunks) != prod(entry.shape):
             raise ValueError(f"the chunks of {key} do not add up")
     # Whoever wrote the manifest, it leads to no file outside the checkpoint or the export.
     files = [manifest.packaging.weights_file, *manifest.packaging.configs]
-    if not DATA_FOLDER.fullmatch(data_folder) or not all(re.fullmatch(r"\w+\.\w+", file) for file in files):
+    is_inside = DATA_FOLDER.fullmatch(manifest.data_folder) and all(
+        re.fullmatch(r"\w+\.\w+", file) for file in files
+    )
+    if not is_inside:
         raise ValueError("it names a file elsewhere")
-    if not all(isinstance(rank, int) for rank in manifest.file_bytes()):
-        raise ValueError("a rank is not a number")
-    return manifest
 
 
 def _why_absent(folder: Path) -> str:
@@ -130,6 +158,7 @@ def _why_absent(folder: Path) -> str:
 
 
 def _compact(document: Any) -> str:
+    """The standard library's compact JSON. The digest is of exactly this text, which msgspec's is not."""
     return json.dumps(document, separators=(",", ":"))
 
 

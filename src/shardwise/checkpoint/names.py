@@ -13,7 +13,7 @@ _LISTED = 6
 
 
 def plain_name(name: str) -> str:
-    """Without what `torch.compile` and torch's other wrappers add, at any depth."""
+    """The name without the prefixes that `torch.compile` and torch's other wrappers add, at any depth."""
     return _WRAPPER.sub("", name)
 
 
@@ -30,6 +30,7 @@ def first_names(tensors: dict[str, Tensor]) -> dict[str, str]:
 
 
 def listing(names: Collection[str]) -> str:
+    """For a message: the first few names, and how many more there are."""
     shown = ", ".join(islice(names, _LISTED))
     return shown if len(names) <= _LISTED else f"{shown} and {len(names) - _LISTED} more"
 

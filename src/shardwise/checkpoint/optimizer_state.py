@@ -1,14 +1,18 @@
-"""An optimizer's state by weight name, whichever parts of the weights a rank optimizes."""
+"""The optimizer's state by parameter name, so that it loads under any sharding.
+
+Each parameter has a record of its state's keys: "per_element" tensors are sharded like the parameter,
+"whole" tensors are not, and "other" values are small and stay in the record.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.manifest import Entry
+from shardwise.checkpoint.manifest import TensorEntry
 from shardwise.checkpoint.names import listing, plain_name
 from shardwise.checkpoint.plain_data import encode
-from shardwise.checkpoint.raw import DTYPES
+from shardwise.checkpoint.safetensors_file import DTYPES
 from shardwise.engine.state import TrainingState
 from shardwise.model.local_shard import LocalShard
 from shardwise.model.optimizer import is_per_element, state_device
@@ -20,29 +24,32 @@ _LOCAL_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "d
 
 
 def split_state(state: TrainingState, scalars: set[str]) -> tuple[list[LocalShard], dict[str, Any]]:
-    """The tensors that this rank stores, and for each weight the rest of its state."""
+    """The state's tensors that this rank writes, and the record of each parameter that it writes."""
     tensors: list[LocalShard] = []
-    notes: dict[str, Any] = {}
+    records: dict[str, Any] = {}
     for shard in state.optimized:
         name, entries = plain_name(shard.name), state.optimizer.state.get(shard.tensor)
-        is_idle_holder = not shard.tensor.numel() and 0 not in shard.spec.full_shape
-        if not entries or not shard.primary or is_idle_holder:
+        is_empty_shard = not shard.tensor.numel() and 0 not in shard.spec.full_shape
+        if not entries or not shard.primary or is_empty_shard:
             continue
-        note = notes[name] = {"per_element": [], "whole": [], "other": {}}
+        record = records[name] = {"per_element": [], "whole": [], "other": {}}
         for key, value in entries.items():
             if is_per_element(key, value, shard.tensor.shape, scalars):
-                note["per_element"].append(key)
-                tensors.append(LocalShard(_key(name, key), shard.spec, value, True))
+                record["per_element"].append(key)
+                tensors.append(LocalShard(_key(name, key), shard.spec, value, primary=True))
             elif isinstance(value, Tensor) and value.ndim:
-                note["whole"].append(key)
-                tensors.append(LocalShard(_key(name, key), ShardSpec(tuple(value.shape)), value, True))
+                record["whole"].append(key)
+                tensors.append(
+                    LocalShard(_key(name, key), ShardSpec(tuple(value.shape)), value, primary=True)
+                )
             else:
-                note["other"][key] = value.cpu() if isinstance(value, Tensor) else value
-        encode(note, f"the optimizer's state of {name}")  # Refused here, before it is sent anywhere.
-    return tensors, notes
+                record["other"][key] = value.cpu() if isinstance(value, Tensor) else value
+        encode(record, f"the optimizer's state of {name}")  # Refused here, before it is sent anywhere.
+    return tensors, records
 
 
-def describe(state: TrainingState, notes: dict[str, Any]) -> dict[str, Any]:
+def describe(state: TrainingState, records: dict[str, Any]) -> dict[str, Any]:
+    """The manifest's "optimizer" value, which the functions below take as `saved`."""
     return {
         "class": type(state.optimizer).__name__,
         "group_of": _group_of(state),
@@ -50,12 +57,12 @@ def describe(state: TrainingState, notes: dict[str, Any]) -> dict[str, Any]:
             {key: value for key, value in group.items() if key not in _LOCAL_SETTINGS}
             for group in state.optimizer.param_groups
         ],
-        "state": notes,
+        "state": records,
     }
 
 
 def mismatch(state: TrainingState, saved: dict[str, Any]) -> str | None:
-    """Why this optimizer cannot go on from the saved one."""
+    """Why this optimizer cannot resume from the saved one, or None if it can."""
     kind, groups = type(state.optimizer).__name__, len(state.optimizer.param_groups)
     if saved["class"] != kind:
         return f"its optimizer is {saved['class']}, not {kind}"
@@ -67,12 +74,14 @@ def mismatch(state: TrainingState, saved: dict[str, Any]) -> str | None:
     return None
 
 
-def outline_state(state: TrainingState, saved: dict[str, Any], stored: dict[str, Entry]) -> list[LocalShard]:
+def placeholders(
+    state: TrainingState, saved: dict[str, Any], stored: dict[str, TensorEntry]
+) -> list[LocalShard]:
     """What `restore` will return, as placeholders that take no memory."""
-    return [part for shard in state.optimized for part in _outlines(shard, saved, stored).values()]
+    return [part for shard in state.optimized for part in _placeholders(shard, saved, stored).values()]
 
 
-def restore(state: TrainingState, saved: dict[str, Any], stored: dict[str, Entry]) -> list[LocalShard]:
+def restore(state: TrainingState, saved: dict[str, Any], stored: dict[str, TensorEntry]) -> list[LocalShard]:
     """Restores settings and small values. Returns the state's tensors, which are still to be filled."""
     optimizer = state.optimizer
     optimizer.state.clear()
@@ -84,33 +93,35 @@ def restore(state: TrainingState, saved: dict[str, Any], stored: dict[str, Entry
                 group[key] = value
     unfilled = []
     for shard in state.optimized:
-        note = saved["state"].get(plain_name(shard.name))
-        if note is None:
+        record = saved["state"].get(plain_name(shard.name))
+        if record is None:
             continue
         group, entries = optimizer.param_groups[state.group_of[shard.name]], optimizer.state[shard.tensor]
-        for key, value in note["other"].items():
+        for key, value in record["other"].items():
             device = state_device(group, key, shard.tensor)
             entries[key] = value.to(device, copy=True) if isinstance(value, Tensor) else value
-        for key, outline in _outlines(shard, saved, stored).items():
-            is_like_weight = outline.spec is shard.spec  # A fused update needs the weight's strides.
-            like = shard.tensor if is_like_weight else outline.tensor
-            entries[key] = torch.empty_like(like, dtype=outline.tensor.dtype, requires_grad=False)
-            unfilled.append(LocalShard(outline.name, outline.spec, entries[key], shard.primary))
+        for key, empty in _placeholders(shard, saved, stored).items():
+            is_like_parameter = empty.spec is shard.spec  # A fused update needs the parameter's strides.
+            like = shard.tensor if is_like_parameter else empty.tensor
+            entries[key] = torch.empty_like(like, dtype=empty.tensor.dtype, requires_grad=False)
+            unfilled.append(LocalShard(empty.name, empty.spec, entries[key], shard.primary))
     return unfilled
 
 
-def _outlines(shard: LocalShard, saved: dict[str, Any], stored: dict[str, Entry]) -> dict[str, LocalShard]:
+def _placeholders(
+    shard: LocalShard, saved: dict[str, Any], stored: dict[str, TensorEntry]
+) -> dict[str, LocalShard]:
     name = plain_name(shard.name)
-    note = saved["state"].get(name, {"per_element": [], "whole": []})
-    outlines = {}
-    for key in (*note["per_element"], *note["whole"]):
+    record = saved["state"].get(name, {"per_element": [], "whole": []})
+    empties = {}
+    for key in (*record["per_element"], *record["whole"]):
         entry = stored[_key(name, key)]
-        spec = shard.spec if key in note["per_element"] else ShardSpec(tuple(entry.shape))
-        # State follows its weight into another precision, as in torch's load_state_dict.
+        spec = shard.spec if key in record["per_element"] else ShardSpec(tuple(entry.shape))
+        # State follows its parameter into another precision, as in torch's load_state_dict.
         dtype = shard.tensor.dtype if entry.dtype == stored[f"model.{name}"].dtype else DTYPES[entry.dtype]
         tensor = placeholder(spec.shape, dtype, shard.tensor.device)
-        outlines[key] = LocalShard(_key(name, key), spec, tensor, shard.primary)
-    return outlines
+        empties[key] = LocalShard(_key(name, key), spec, tensor, shard.primary)
+    return empties
 
 
 def _group_of(state: TrainingState) -> dict[str, int]:

@@ -10,25 +10,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from shardwise.checkpoint.raw import DTYPE_NAMES, DTYPES, bytes_of, tensor_from
+from shardwise.checkpoint.safetensors_file import DTYPE_NAMES, DTYPES, bytes_of, tensor_from_bytes
 from shardwise.errors import CheckpointError
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
 def encode(value: Any, where: str) -> Any:
-    """JSON's own scalars and lists stay. Any other value becomes an object whose one key names its type."""
+    """`value` as plain JSON data. `where` names it in the error for a value that cannot be stored.
+
+    JSON's own scalars and lists stay. Any other value becomes an object whose one key names its type.
+    """
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSUmM":
         kind = "array" if isinstance(value, np.ndarray) else "scalar"
-        return {kind: [value.dtype.str, list(value.shape), _text(value.tobytes())]}
+        return {kind: [value.dtype.str, list(value.shape), _base64(value.tobytes())]}
     if isinstance(value, float) and not math.isfinite(value):
         return {"float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, torch.Tensor) and value.layout == torch.strided and value.dtype in DTYPE_NAMES:
-        return {"tensor": [DTYPE_NAMES[value.dtype], list(value.shape), _text(bytes_of(value))]}
+        return {"tensor": [DTYPE_NAMES[value.dtype], list(value.shape), _base64(bytes_of(value))]}
     if isinstance(value, bytes):
-        return {"bytes": _text(value)}
+        return {"bytes": _base64(value)}
     if isinstance(value, Path):
         return {"path": str(value)}
     if isinstance(value, Mapping):
@@ -45,6 +48,7 @@ def encode(value: Any, where: str) -> Any:
 
 
 def decode(value: Any) -> Any:
+    """The inverse of `encode`."""
     if isinstance(value, list):
         return [decode(item) for item in value]
     if not isinstance(value, dict):
@@ -53,7 +57,7 @@ def decode(value: Any) -> Any:
     return _COLLECTIONS[tag](decode(content)) if tag in _COLLECTIONS else _DECODERS[tag](content)
 
 
-def _text(content: bytes | memoryview) -> str:
+def _base64(content: bytes | memoryview) -> str:
     return b64encode(content).decode()
 
 
@@ -66,7 +70,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "array": _array,
     "scalar": lambda content: _array(content)[()],
     "float": float,
-    "tensor": lambda content: tensor_from(b64decode(content[2]), content[1], DTYPES[content[0]]),
+    "tensor": lambda content: tensor_from_bytes(b64decode(content[2]), content[1], DTYPES[content[0]]),
     "bytes": b64decode,
     "path": Path,
     "dict": lambda pairs: dict(decode(pairs)),

@@ -6,7 +6,7 @@ in memory at once.
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -14,19 +14,61 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.raw import BLOCK_BYTES, DTYPE_NAMES, DTYPES, bytes_of
 from shardwise.errors import CheckpointError
+from shardwise.integrations import diffusers
 from shardwise.spec.shard import Box
 
+MODEL_FILE = "model.safetensors"
+_INDEX = ".index.json"
+
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+    "C128": torch.complex128,
+}
+"""By safetensors' names for them, which a checkpoint's manifest uses too."""
+
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+BLOCK_BYTES = 16 * 2**20
+"""How much is read or written at once, which bounds the memory that it takes."""
 _LENGTH_BYTES = 8
 _ALIGNMENT_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
 _ENTRY_BYTES = 200
-"""Room in the header for one tensor's type, shape and place."""
+"""Room in the header for one tensor's dtype, shape and offsets."""
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """The tensor's bytes in row-major order. A view of a contiguous CPU tensor, and a copy of any other."""
+    dense = tensor.detach().cpu().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def tensor_from_bytes(content: bytes, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
+    bytes_of(tensor)[:] = content
+    return tensor
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a safetensors file."""
+
     path: Path
     start_byte: int
     shape: tuple[int, ...]
@@ -44,7 +86,7 @@ class StoredTensor:
             rows = self._read((box.offsets[0] + done) * row_bytes, (count, *self.shape[1:]))
             target[done : done + count].copy_(rows[(slice(None), *box.slices[1:])])
 
-    def whole(self) -> Tensor:
+    def read(self) -> Tensor:
         return self._read(0, self.shape)
 
     def _read(self, skipped_bytes: int, shape: tuple[int, ...]) -> Tensor:
@@ -56,10 +98,10 @@ class StoredTensor:
         return tensor
 
 
-def list_tensors(path: Path) -> dict[str, StoredTensor]:
+def _read_header(path: Path) -> dict[str, StoredTensor]:
     """What a file holds, from its header alone."""
     try:
-        return _parse(path)
+        return _parse_header(path)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -69,7 +111,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         ) from error
 
 
-def _parse(path: Path) -> dict[str, StoredTensor]:
+def _parse_header(path: Path) -> dict[str, StoredTensor]:
     file_bytes = path.stat().st_size
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
@@ -80,7 +122,9 @@ def _parse(path: Path) -> dict[str, StoredTensor]:
     tensors = {}
     for name, entry in header.items():
         start, stop = (_LENGTH_BYTES + header_bytes + offset for offset in entry["data_offsets"])
-        stored = tensors[name] = StoredTensor(path, start, tuple(entry["shape"]), DTYPES[entry["dtype"]])
+        stored = tensors[name] = StoredTensor(
+            path, start_byte=start, shape=tuple(entry["shape"]), dtype=DTYPES[entry["dtype"]]
+        )
         if min(*entry["data_offsets"], *stored.shape) < 0:
             raise ValueError(f"{name} has a negative size")
         if stop - start != prod(stored.shape) * stored.dtype.itemsize or stop > file_bytes:
@@ -100,10 +144,14 @@ def write_tensors(
 
         def append(name: str, tensor: Tensor) -> None:
             start = file.tell() - data_start
-            place = [start, start + file.write(bytes_of(tensor))]
-            header[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": place}
+            offsets = [start, start + file.write(bytes_of(tensor))]
+            header[name] = {
+                "dtype": DTYPE_NAMES[tensor.dtype],
+                "shape": tensor.shape,
+                "data_offsets": offsets,
+            }
 
-        # The format allows no padding, so the few tensors of odd size wait, lest they misalign the rest.
+        # The format allows no padding. The few tensors of odd size go last, so that the rest stay aligned.
         odd = {}
         for name, tensor in tensors:
             if tensor.nbytes % _ALIGNMENT_BYTES:
@@ -120,3 +168,37 @@ def write_tensors(
         file.write(room.to_bytes(_LENGTH_BYTES, "little") + text.ljust(room))
         file.flush()
         os.fsync(file.fileno())
+
+
+def find_tensors(path: Path) -> dict[str, StoredTensor]:
+    """The tensors of a safetensors file, of an index of several, or of a folder that holds either."""
+    tensors: dict[str, StoredTensor] = {}
+    for file in _files(path):
+        for name, stored in _read_header(file).items():
+            if tensors.setdefault(name, stored) is not stored:
+                raise CheckpointError(
+                    f"{name} is in both {tensors[name].path} and {file}. Name the file that you mean."
+                )
+    return tensors
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return _indexed_files(path) if path.name.endswith(_INDEX) else [path]
+    for name in (MODEL_FILE, MODEL_FILE + _INDEX, diffusers.WEIGHTS_FILE, diffusers.WEIGHTS_FILE + _INDEX):
+        if (path / name).is_file():
+            return _files(path / name)
+    if files := sorted(path.glob("*.safetensors")):
+        return files
+    raise CheckpointError(
+        f"{path} holds no safetensors file. For a training checkpoint use trainer.load. Convert pickled "
+        "weights, which can run code, with safetensors.torch.save_file."
+    )
+
+
+def _indexed_files(index: Path) -> list[Path]:
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [index.parent / Path(name).name for name in sorted(names)]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"{index} is damaged ({error!r}). Fetch or write the weights again.") from error

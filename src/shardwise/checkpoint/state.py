@@ -1,25 +1,40 @@
-"""The state around the model: each rank's RNG state, and the scheduler."""
+"""How a checkpoint stores the model's shards, the RNG state and the scheduler. See also `optimizer_state`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from shardwise.checkpoint.names import plain_name
 from shardwise.data.rng_state import RNGState
+from shardwise.engine.state import TrainingState
+from shardwise.model.local_shard import LocalShard
 
 
-def capture_generators(device: torch.device) -> dict[str, Any]:
+def tensor_shards(state: TrainingState) -> list[LocalShard]:
+    """The shards outside the optimizer, under their keys in a checkpoint: "model.NAME", "average.NAME"."""
+    sections = {"model": state.parameters + state.buffers, "average": state.average or []}
+    return [
+        replace(shard, name=f"{section}.{plain_name(shard.name)}")
+        for section, shards in sections.items()
+        for shard in shards
+    ]
+
+
+def save_rng_state(device: torch.device) -> dict[str, Any]:
+    """This rank's RNG state, as values that `plain_data` can encode."""
     state = RNGState(device)
-    version, words, spare_draw = state.python
-    python = (version, np.array(words, dtype="<u4"), spare_draw)  # Half the size as an array.
+    version, words, next_gaussian = state.python
+    python = (version, np.array(words, dtype="<u4"), next_gaussian)  # Half the size as an array.
     return {"torch": state.torch, "python": python, "numpy": state.numpy}
 
 
-def restore_generators(saved: dict[str, Any], device: torch.device) -> None:
-    """A GPU's generator is restored only from a checkpoint that has one."""
+def load_rng_state(saved: dict[str, Any], device: torch.device) -> None:
+    """The inverse of `save_rng_state`. A GPU's generator is restored only if the checkpoint has one."""
     state = RNGState(device)
-    version, words, spare_draw = saved["python"]
-    state.python, state.numpy = (version, tuple(words.tolist()), spare_draw), saved["numpy"]
+    version, words, next_gaussian = saved["python"]
+    state.python, state.numpy = (version, tuple(words.tolist()), next_gaussian), saved["numpy"]
     state.torch = saved["torch"][: len(state.torch)] + state.torch[len(saved["torch"]) :]
     state.restore()
 
@@ -31,7 +46,7 @@ def describe_scheduler(scheduler: Any) -> dict[str, Any] | None:
 
 
 def _without_functions(state: Any) -> Any:
-    """A hand-written scheduler may keep its curve as an attribute. The script builds that again."""
+    """Drops callables, such as a hand-written scheduler's curve. The script builds those again."""
     if type(state) is list:
         return [_without_functions(item) for item in state]
     if type(state) is dict:

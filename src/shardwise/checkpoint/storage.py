@@ -20,39 +20,38 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
 from shardwise.checkpoint import staging
-from shardwise.checkpoint.manifest import Chunk, Entry, Manifest, damaged, rank_file, read_manifest
-from shardwise.checkpoint.raw import DTYPE_NAMES, DTYPES, bytes_of
+from shardwise.checkpoint.manifest import Chunk, TensorEntry, check_files, damaged, rank_file, read_manifest
+from shardwise.checkpoint.safetensors_file import DTYPE_NAMES, DTYPES, bytes_of
 from shardwise.errors import CheckpointError
 from shardwise.spec.shard import Box
 
 
-def write_chunks(data_folder: Path, rank: int, plan: SavePlan, planner: SavePlanner) -> dict[str, Entry]:
+def write_chunks(
+    data_folder: Path, rank: int, plan: SavePlan, planner: SavePlanner
+) -> dict[str, TensorEntry]:
     """Writes this rank's file. One chunk at a time leaves the device."""
-    entries: dict[str, Entry] = {}
+    entries: dict[str, TensorEntry] = {}
     with rank_file(data_folder, rank).open("xb") as file:
         for item in plan.items:
-            tensor, box = planner.resolve_data(item), item.tensor_data
+            tensor, data = planner.resolve_data(item), item.tensor_data
             assert isinstance(tensor, Tensor)
-            assert box is not None
+            assert data is not None
             content = bytes_of(tensor)
-            chunk = Chunk([*box.chunk.offsets], [*box.chunk.sizes], rank, file.tell(), zlib.crc32(content))
-            entry = entries.setdefault(item.index.fqn, Entry(DTYPE_NAMES[tensor.dtype], [*box.size], []))
+            chunk = Chunk(
+                offsets=[*data.chunk.offsets],
+                sizes=[*data.chunk.sizes],
+                rank=rank,
+                start_byte=file.tell(),
+                crc32=zlib.crc32(content),
+            )
+            entry = entries.setdefault(
+                item.index.fqn, TensorEntry(DTYPE_NAMES[tensor.dtype], [*data.size], [])
+            )
             entry.chunks.append(chunk)
             file.write(content)
         file.flush()
         os.fsync(file.fileno())
     return entries
-
-
-def check_files(folder: Path, manifest: Manifest) -> None:
-    for rank, expected_bytes in manifest.file_bytes().items():
-        path = rank_file(folder / manifest.data_folder, rank)
-        if not path.is_file():
-            raise CheckpointError(
-                f"{path} is missing. A checkpoint needs every rank's file, in a folder that all hosts share."
-            )
-        if path.stat().st_size != expected_bytes:
-            raise damaged(path, f"it has {path.stat().st_size} bytes, not {expected_bytes}")
 
 
 class CheckpointReader(FileSystemReader):
@@ -65,7 +64,7 @@ class CheckpointReader(FileSystemReader):
         check_files(self.folder, self.manifest)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
-        tensors = {key: _described(entry) for key, entry in self.manifest.tensors.items()}
+        tensors = {key: _tensor_metadata(entry) for key, entry in self.manifest.tensors.items()}
         return Metadata(dict(tensors), storage_data={})
 
     def verify(self, plan: LoadPlan) -> None:
@@ -84,6 +83,7 @@ class CheckpointReader(FileSystemReader):
         return done
 
     def whole(self, key: str) -> Tensor:
+        """The full tensor under a key such as "model.NAME", on the CPU."""
         entry = self.manifest.tensors[key]
         tensor = torch.empty(entry.shape, dtype=DTYPES[entry.dtype], device="cpu")
         for chunk in entry.chunks:
@@ -112,6 +112,11 @@ class CheckpointReader(FileSystemReader):
         return tensor
 
 
-def _described(entry: Entry) -> TensorStorageMetadata:
-    chunks = [ChunkStorageMetadata(torch.Size(each.offsets), torch.Size(each.sizes)) for each in entry.chunks]
+def chunk_metadata(box: Box | Chunk) -> ChunkStorageMetadata:
+    """A box, as torch describes one."""
+    return ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
+
+
+def _tensor_metadata(entry: TensorEntry) -> TensorStorageMetadata:
+    chunks = [chunk_metadata(chunk) for chunk in entry.chunks]
     return TensorStorageMetadata(TensorProperties(DTYPES[entry.dtype]), torch.Size(entry.shape), chunks)

@@ -69,7 +69,7 @@ def command(
     from shardwise.planning import planner, scaling
 
     is_hub = target.startswith(_HUB)
-    _check_usage(target, args or [], cluster, devices, batch_size, seq_len)
+    _check_usage(target, args or [], cluster=cluster, devices=devices, batch_size=batch_size, seq_len=seq_len)
     check_outputs(output, html, source=target)
     machine = None if cluster is None else read_cluster(cluster, network)
     if cluster is None and network is not None:
@@ -85,13 +85,13 @@ def command(
         )
         machine = machine or read_cluster(_probe(devices), network)
     else:
-        from shardwise.tools.script_job import script_subject
+        from shardwise.tools.script_profile import profile_script
 
         overrides = {"layout": wanted, "precision": checked_precision, "memory_limit": limit}
-        task = partial(script_subject, measure=machine is None, **overrides)
-        subject = result_of(task, target, args or [], devices=1 if machine else devices)
-        profile, wanted, limit = subject.profile, subject.layout, subject.memory_limit
-        machine = read_cluster(subject.cluster, network) if subject.cluster else machine
+        task = partial(profile_script, measure=machine is None, **overrides)
+        profiled = result_of(task, target, args or [], devices=1 if machine else devices)
+        profile, wanted, limit = profiled.profile, profiled.layout, profiled.memory_limit
+        machine = read_cluster(profiled.cluster, network) if profiled.cluster else machine
     assert machine is not None
 
     plan = planner.plan(profile, machine, batch_size=batch_size, layout=wanted or "auto", memory_limit=limit)
@@ -108,11 +108,12 @@ def command(
 
 
 def _hub_profile(name: str, batch_size: int, seq_len: int | None, precision: Precision) -> Profile:
-    from shardwise.integrations.hub import hub_job
+    from shardwise.integrations.transformers.from_config import job_from_config
     from shardwise.profiling.offline import profile
 
     with redirect_stdout(sys.stderr):
-        return profile(*hub_job(name, batch_size, seq_len), precision=precision)
+        job = job_from_config(name, batch_size=batch_size, seq_len=seq_len)
+        return profile(job.model, job.optimizer, job.loss, job.example, precision=precision)
 
 
 def _probe(devices: int | None) -> Cluster:
@@ -131,6 +132,7 @@ def _looks_like_a_model(target: str) -> bool:
 def _check_usage(
     target: str,
     args: list[str],
+    *,
     cluster: str | None,
     devices: int | None,
     batch_size: int | None,

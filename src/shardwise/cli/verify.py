@@ -33,9 +33,9 @@ def command(
     checked_precision = read_precision(precision)
 
     from shardwise.tools.verify import verify
-    from shardwise.tools.views import print_verdict
+    from shardwise.tools.views import print_verify_result
 
     task = partial(verify, precision=checked_precision, rows=rows)
-    verdict = result_of(task, script, args or [], devices=devices, layout=layout)
-    print_verdict(verdict)
-    raise typer.Exit(1 if verdict.mismatches else 0)
+    result = result_of(task, script, args or [], devices=devices, layout=layout)
+    print_verify_result(result)
+    raise typer.Exit(1 if result.mismatches else 0)

@@ -1,1 +1,1 @@
-"""What is particular to other libraries: transformers, peft and the Hugging Face hub."""
+"""What is particular to other libraries: transformers, peft, diffusers and the Hugging Face hub."""

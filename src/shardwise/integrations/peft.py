@@ -1,11 +1,14 @@
-"""What peft does to a model's names, and which of its tensors are an adapter's."""
+"""peft's models: how they rename the base model's tensors, and how an adapter is initialised and stored."""
 
+import copy
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+ADAPTER_FILE = "adapter_model.safetensors"
 _PEFT_PARTS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
 
 
@@ -24,19 +27,19 @@ def base_name(model: Any, name: str) -> str | None:
     return None if is_added else _PEFT_PARTS.sub("", name)
 
 
-def restart_lora(model: Any, layer: nn.Module) -> bool:
-    """Runs a LoRA layer's initialiser. False for any other layer, and for a start that needs base weights."""
-    starts = {name: getattr(config, "init_lora_weights", None) for name, config in model.peft_config.items()}
+def reset_lora(model: Any, layer: nn.Module) -> bool:
+    """Runs a LoRA layer's initialiser. False for any other layer, or if it needs the base weights."""
+    methods = {name: getattr(config, "init_lora_weights", None) for name, config in model.peft_config.items()}
     reset = getattr(layer, "reset_lora_parameters", None)
-    if reset is None or any(start not in (True, False, "gaussian") for start in starts.values()):
+    if reset is None or any(method not in (True, False, "gaussian") for method in methods.values()):
         return False
-    for name, start in starts.items():
-        reset(name, start)
+    for name, method in methods.items():
+        reset(name, method)
     return True
 
 
 def adapter_names(model: Any, names: list[str]) -> dict[str, str]:
-    """For each name in peft's file of the active adapter, the model's name. Empty if it is no plain copy."""
+    """For each name in peft's file of the active adapter, the model's name. Empty if peft converts them."""
     from peft import get_peft_model_state_dict
 
     if model.active_peft_config.is_prompt_learning:
@@ -47,3 +50,10 @@ def adapter_names(model: Any, names: list[str]) -> dict[str, str]:
     if not all(marker in marked for marker in saved.values()):
         return {}
     return {saved_name: marked[marker] for saved_name, marker in saved.items()}
+
+
+def save_config(model: Any, folder: Path) -> None:
+    """Writes the active adapter's configuration, as `save_pretrained` does."""
+    config = copy.deepcopy(model.active_peft_config)
+    config.inference_mode = True
+    config.save_pretrained(str(folder))

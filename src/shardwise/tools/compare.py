@@ -20,7 +20,7 @@ from shardwise.setup.planning import choose_plan
 from shardwise.spec.plan import Plan
 from shardwise.tools.data_parallel import DataParallelLoop
 from shardwise.tools.paired_rounds import Ratio, balanced_orders, median_seconds, paired_ratio
-from shardwise.tools.script_job import example_batch, workload_of
+from shardwise.tools.script_profile import example_batch, workload_of
 from shardwise.tools.takeover import take_over
 from shardwise.trainer import Trainer
 

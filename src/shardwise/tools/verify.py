@@ -19,7 +19,7 @@ from shardwise.model.workload import Workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
-from shardwise.tools.script_job import example_batch, workload_of
+from shardwise.tools.script_profile import example_batch, workload_of
 from shardwise.trainer import Trainer
 
 Gradients = Mapping[str, Tensor | None]
@@ -28,6 +28,8 @@ _FP16_LOSS_SCALE = 1024.0
 
 @dataclass(frozen=True)
 class GradientError:
+    """How far one parameter's gradient is from one device's."""
+
     name: str
     relative_error: float
     """Infinite if only one side has a gradient, or if it is not finite."""
@@ -47,7 +49,7 @@ def gradient_errors(found: Gradients, reference: Gradients, dtype: torch.dtype) 
     """Each parameter's error, worst first.
 
     A gradient that should be zero, such as that of a key's bias, is all rounding. So no error is taken
-    relative to less than a small share of the largest gradient, item for item.
+    relative to less than a small fraction of the largest gradient, by root mean square.
     """
     sizes = [
         _norm(each) / sqrt(each.numel()) for each in reference.values() if each is not None and each.numel()
@@ -75,7 +77,9 @@ def _norm(gradient: Tensor) -> float:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class VerifyResult:
+    """What `verify` found."""
+
     plan: Plan
     errors: tuple[GradientError, ...]
     """For every parameter, worst first."""
@@ -89,8 +93,8 @@ class Verdict:
 
 def verify(
     arguments: TrainerArguments, *, precision: Precision | None = None, rows: int | None = None
-) -> Iterator[Verdict]:
-    """All ranks call it, and get one verdict on the example's first `rows` rows."""
+) -> Iterator[VerifyResult]:
+    """Compares the gradients on the example's first `rows` rows. All ranks call it, and get one result."""
     batch = example_batch(arguments)
     if rows is not None and rows < count_rows(batch):
         batch = slice_rows(batch, 0, rows)
@@ -107,21 +111,23 @@ def verify(
         norm.eval()
     with fixed_randomness(), exact_matmuls():
         found = trainer.gradients(batch)
-    with _shortage_explained():
+    with _explaining_out_of_memory():
         trainer.close()
     workload = workload_of(replace(arguments, example=batch))
-    dtype = _coarsest_type(workload)
+    dtype = _coarsest_dtype(workload)
     if dtype.itemsize == 2:
         notes.append("16-bit rounding hides small faults. For a sharper check, pass --precision fp32.")
 
-    def judge() -> list[GradientError]:
+    def compare_with_reference() -> list[GradientError]:
         errors = gradient_errors(found, _reference(workload), dtype)
         if errors[0].relative_error > tolerance_for(dtype):
             _check_repeatable(workload, dtype)
         return errors
 
-    errors = world().run_on_rank0("verify", judge)
-    yield Verdict(trainer.plan, tuple(errors), tolerance_for(dtype), tuple(notes))
+    errors = world().run_on_rank0("verify", compare_with_reference)
+    yield VerifyResult(
+        plan=trainer.plan, errors=tuple(errors), tolerance=tolerance_for(dtype), notes=tuple(notes)
+    )
 
 
 def _reference(workload: Workload, host_seed: int = 0) -> Gradients:
@@ -129,7 +135,7 @@ def _reference(workload: Workload, host_seed: int = 0) -> Gradients:
     policy, roots = workload.policy, nn.ModuleList([workload.model, *workload.frozen])
     scale = _FP16_LOSS_SCALE if policy.rules.scales_loss else 1.0
     with (
-        _shortage_explained(),
+        _explaining_out_of_memory(),
         workload.training_setup(),
         policy.casts([roots]),
         fixed_randomness(),
@@ -166,20 +172,20 @@ def _check_repeatable(workload: Workload, dtype: torch.dtype) -> None:
 
 
 def _give_running_statistics(norm: BatchNorm, model: nn.Module) -> None:
-    """Without them, BatchNorm takes the statistics of its rows in eval mode too."""
+    """Adds running statistics if it has none: without them, eval mode too uses those of the rows."""
     if norm.running_mean is None:
         dtype = next(model.parameters()).dtype
         norm.running_mean = torch.zeros(norm.num_features, dtype=dtype)
         norm.running_var = torch.ones(norm.num_features, dtype=dtype)
 
 
-def _coarsest_type(workload: Workload) -> torch.dtype:
+def _coarsest_dtype(workload: Workload) -> torch.dtype:
     used = {parameter.dtype for parameter in workload.model.parameters() if parameter.is_floating_point()}
     return max(used | {workload.policy.half_dtype or torch.float32}, key=lambda dtype: torch.finfo(dtype).eps)
 
 
 @contextmanager
-def _shortage_explained() -> Iterator[None]:
+def _explaining_out_of_memory() -> Iterator[None]:
     try:
         yield
     except Exception as error:

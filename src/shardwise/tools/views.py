@@ -6,27 +6,25 @@ from math import isfinite
 from shardwise.report.text import add_row, open_console, plain, print_list, table
 from shardwise.spec.quantities import counted, format_seconds
 from shardwise.tools.compare import Trial
-from shardwise.tools.verify import Verdict
+from shardwise.tools.verify import VerifyResult
 
 _SHOWN_PARAMETERS = 8
 
 
-def print_verdict(verdict: Verdict) -> None:
-    console, plan = open_console(), verdict.plan
+def print_verify_result(result: VerifyResult) -> None:
+    console, plan = open_console(), result.plan
     console.print(plain(f"{plan.model}: {plan.layout} against one device", "bold"), end="\n\n")
     rows = table(["Worst parameters"], ["Relative error", "Gradient norm", "On one device"])
-    for error in verdict.errors[:_SHOWN_PARAMETERS]:
+    for error in result.errors[:_SHOWN_PARAMETERS]:
         norms = ("none" if norm is None else f"{norm:.4g}" for norm in (error.norm, error.reference_norm))
         distance = f"{error.relative_error:.1e}" if isfinite(error.relative_error) else "differs"
-        add_row(rows, error.name, distance, *norms, style="red" * (error.relative_error > verdict.tolerance))
+        add_row(rows, error.name, distance, *norms, style="red" * (error.relative_error > result.tolerance))
     console.print(rows)
     console.print()
-    print_list(console, "Notes", verdict.notes)
-    total, limit = counted(len(verdict.errors), "gradient"), f"{verdict.tolerance:.2g}"
-    if verdict.mismatches:
-        console.print(
-            plain(f"Mismatch: {verdict.mismatches} of {total} are off by over {limit}.", "bold red")
-        )
+    print_list(console, "Notes", result.notes)
+    total, limit = counted(len(result.errors), "gradient"), f"{result.tolerance:.2g}"
+    if result.mismatches:
+        console.print(plain(f"Mismatch: {result.mismatches} of {total} are off by over {limit}.", "bold red"))
         console.print(
             "Look near those parameters for a hook, a custom backward or a term of the loss that depends on "
             "the whole batch. If there is none, the fault is shardwise's: use another layout, and report it."

@@ -1,4 +1,4 @@
-"""The parts of a script's `Trainer(...)` call that the commands run or profile by themselves."""
+"""`plan` on a script: the profile of its `Trainer(...)` call, and the parts of it that other commands use."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -25,7 +25,9 @@ def workload_of(arguments: TrainerArguments) -> Workload:
 
 
 @dataclass(frozen=True)
-class Subject:
+class ScriptProfile:
+    """What the planner needs from a script."""
+
     profile: Profile
     cluster: Cluster | None
     """Where the profile was measured, if it was."""
@@ -33,16 +35,26 @@ class Subject:
     memory_limit: int | str | None
 
 
-def script_subject(arguments: TrainerArguments, *, measure: bool, **overrides: Any) -> Iterator[Subject]:
-    """`overrides` that are not None replace the script's own arguments."""
+def profile_script(
+    arguments: TrainerArguments, *, measure: bool, **overrides: Any
+) -> Iterator[ScriptProfile]:
+    """Profiles the model: timed on these ranks with `measure`, else by counting alone.
+
+    `overrides` that are not None replace the script's own arguments.
+    """
     arguments = replace(arguments, **{key: value for key, value in overrides.items() if value is not None})
     profiled, cluster = measured_profile(arguments) if measure else (_counted(arguments), None)
-    yield Subject(profiled, cluster, arguments.layout, arguments.memory_limit)
+    yield ScriptProfile(
+        profile=profiled, cluster=cluster, layout=arguments.layout, memory_limit=arguments.memory_limit
+    )
 
 
 def _counted(arguments: TrainerArguments) -> Profile:
     counted = profile(
-        *(arguments.model, arguments.optimizer, arguments.loss, example_batch(arguments)),
+        model=arguments.model,
+        optimizer=arguments.optimizer,
+        loss=arguments.loss,
+        example=example_batch(arguments),
         precision=arguments.precision,
         frozen=arguments.frozen,
         count=arguments.count,

@@ -3,7 +3,7 @@ from torch import nn
 
 import shardwise
 from shardwise.setup.arguments import TrainerArguments
-from shardwise.tools.script_job import script_subject
+from shardwise.tools.script_profile import profile_script
 
 
 def test_a_plan_for_a_compiled_script_charges_the_16_bit_copies_of_all_weights():
@@ -12,8 +12,8 @@ def test_a_plan_for_a_compiled_script_charges_the_16_bit_copies_of_all_weights()
     job = model, torch.optim.AdamW(model.parameters()), lambda m, x: m(x).square().mean(), torch.ones(8, 1024)
 
     def activation_bytes(compile):
-        [subject] = script_subject(TrainerArguments(*job, precision="bf16", compile=compile), measure=False)
-        plan = shardwise.plan(subject.profile, cluster="2xH100", layout="pp=2,microbatches=1,recompute=0")
+        [profiled] = profile_script(TrainerArguments(*job, precision="bf16", compile=compile), measure=False)
+        plan = shardwise.plan(profiled.profile, cluster="2xH100", layout="pp=2,microbatches=1,recompute=0")
         return sum(device.activation_bytes for device in plan.memory)
 
     copy_bytes = 2 * sum(weight.numel() for weight in model.parameters())
