@@ -126,6 +126,23 @@ def test_a_damaged_file_is_refused_by_name(spoil, weights, file):
         open_source(empty("Hand-written GPT"), file, 0, alone())
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"dtype": "F3"}, "weight has the unknown dtype F3"),
+        ({"shape": [-1, -1]}, r">= 0 - at `\$\.shape"),
+        ({"shape": [1.0, 1]}, "Expected `int`, got `float`"),
+        ({"data_offsets": [-4, 0]}, r">= 0 - at `\$\.data_offsets"),
+        ({"shape": [2**40], "data_offsets": [0, 2**42]}, "weight is cut short"),
+    ],
+)
+def test_an_impossible_header_is_refused_with_its_fault(change, message, file):
+    header = json.dumps({"weight": {"dtype": "F32", "shape": [1, 1], "data_offsets": [0, 4]} | change})
+    file.write_bytes(len(header).to_bytes(8, "little") + header.encode() + bytes(4))
+    with pytest.raises(CheckpointError, match=rf"weights\.safetensors is damaged.*{message}"):
+        open_source(nn.Linear(1, 1, bias=False), file, 0, alone())
+
+
 def test_absent_files_are_named(tmp_path):
     with pytest.raises(CheckpointError, match="does not exist"):
         read_all(nn.Linear(1, 1), tmp_path / "nothing")

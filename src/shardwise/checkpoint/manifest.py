@@ -5,11 +5,11 @@ import re
 from hashlib import sha256
 from math import prod
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from shardwise.checkpoint.safetensors_file import DTYPES
+from shardwise.checkpoint.safetensors_file import DTYPES, NonNegative
 from shardwise.errors import CheckpointError
 from shardwise.spec.files import write_atomically
 
@@ -18,16 +18,14 @@ FORMAT = "shardwise-checkpoint"
 VERSION = 1
 DATA_FOLDER = re.compile(r"tensors-[0-9a-f]{32}")
 
-_NonNegative = Annotated[int, msgspec.Meta(ge=0)]
-
 
 class Chunk(NamedTuple):
     """A box of a tensor, stored in row-major order in the file of the rank that wrote it."""
 
-    offsets: list[_NonNegative]
-    sizes: list[_NonNegative]
-    rank: _NonNegative
-    start_byte: _NonNegative
+    offsets: list[NonNegative]
+    sizes: list[NonNegative]
+    rank: NonNegative
+    start_byte: NonNegative
     crc32: int
 
 
@@ -35,7 +33,7 @@ class TensorEntry(NamedTuple):
     """One full tensor, and the chunks that tile it."""
 
     dtype: str
-    shape: list[_NonNegative]
+    shape: list[NonNegative]
     chunks: list[Chunk]
 
     def bytes_in(self, chunk: Chunk) -> int:

@@ -1,7 +1,13 @@
-"""Reading parts of safetensors files, and writing one a tensor at a time.
+"""safetensors files: finding them, reading a shard of a tensor, and writing one tensor at a time.
 
-The safetensors package maps a whole file, which a memory limit charges for, and writes only what is all
-in memory at once.
+The safetensors package (0.8) does neither within a rank's memory. Measured on a 1 GiB file of four tensors,
+taking an eighth of each with `safe_open` and `get_slice`, with 200 MiB left under `ulimit -d` or `-v`:
+
+- The default backend maps the whole file, which either limit refuses.
+- The "pread" backend reads the whole tensor for each slice: 1,024 MiB in all. Under the limits it fails too.
+- This reader reads 128 MiB, and works under both.
+
+The package's writer needs every tensor in memory at once.
 """
 
 import json
@@ -10,7 +16,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from typing import Annotated, Any
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -51,6 +59,9 @@ _ALIGNMENT_BYTES = 8
 _MAX_HEADER_BYTES = 100_000_000
 _ENTRY_BYTES = 200
 """Room in the header for one tensor's dtype, shape and offsets."""
+
+NonNegative = Annotated[int, msgspec.Meta(ge=0)]
+"""A size or an offset in a file that is not trusted."""
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -98,13 +109,19 @@ class StoredTensor:
         return tensor
 
 
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[NonNegative, ...]
+    data_offsets: tuple[NonNegative, NonNegative]
+
+
 def _read_header(path: Path) -> dict[str, StoredTensor]:
     """What a file holds, from its header alone."""
     try:
         return _parse_header(path)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise CheckpointError(
             f"{path} is damaged, or not a safetensors file ({error}). Pickled weights can run code and "
             "are not read: convert them with safetensors.torch.save_file."
@@ -117,18 +134,18 @@ def _parse_header(path: Path) -> dict[str, StoredTensor]:
         header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         if header_bytes > min(file_bytes, _MAX_HEADER_BYTES):
             raise ValueError("it has no whole header")
-        header = json.loads(file.read(header_bytes))
+        header = msgspec.convert(json.loads(file.read(header_bytes)), dict[str, Any])
     header.pop("__metadata__", None)
     tensors = {}
-    for name, entry in header.items():
-        start, stop = (_LENGTH_BYTES + header_bytes + offset for offset in entry["data_offsets"])
-        stored = tensors[name] = StoredTensor(
-            path, start_byte=start, shape=tuple(entry["shape"]), dtype=DTYPES[entry["dtype"]]
-        )
-        if min(*entry["data_offsets"], *stored.shape) < 0:
-            raise ValueError(f"{name} has a negative size")
-        if stop - start != prod(stored.shape) * stored.dtype.itemsize or stop > file_bytes:
+    for name, fields in header.items():
+        entry = msgspec.convert(fields, _HeaderEntry)
+        if entry.dtype not in DTYPES:
+            raise ValueError(f"{name} has the unknown dtype {entry.dtype}")
+        start, stop = (_LENGTH_BYTES + header_bytes + offset for offset in entry.data_offsets)
+        dtype = DTYPES[entry.dtype]
+        if stop - start != prod(entry.shape) * dtype.itemsize or stop > file_bytes:
             raise ValueError(f"{name} is cut short")
+        tensors[name] = StoredTensor(path, start_byte=start, shape=entry.shape, dtype=dtype)
     return tensors
 
 
