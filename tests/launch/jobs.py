@@ -18,14 +18,15 @@ from pathlib import Path
 import psutil
 import torch
 import shardwise
-from shardwise.distributed.world import world
+from shardwise.distributed.world import process_state, world
 
 rank, attempt = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
 here = Path(__file__).parent
 child = subprocess.Popen(["sleep", "300"])
 with (here / "pids").open("a") as file:
     file.write(f"{os.getpid()} {child.pid}\\n")
-world().trainers_built += 1  # Stands in for a Trainer, which these jobs have no time to build.
+world()
+process_state.trainers_built += 1  # Stands in for a Trainer, which these jobs have no time to build.
 """
 
 
