@@ -47,6 +47,12 @@ def test_a_file_defines_its_own_devices_and_links(tmp_path):
     assert cluster.between_hosts.name == "25 Gbit/s"
 
 
+def test_a_json_null_is_a_missing_key_that_is_not_inherited(tmp_path):
+    devices = {"Old": {"like": "A100", "bf16_tflops": None, "speed": None}}
+    (device,) = read(tmp_path, json.dumps({"hosts": "Old", "name": None, "devices": devices})).devices
+    assert (device.bf16_flops, device.fp16_flops, device.speed) == (None, 312e12, 1)
+
+
 def test_an_ambiguous_model_for_a_device_says_which_was_taken(tmp_path):
     cluster = read(tmp_path, LAB.replace("A100-PCIe-40GB", "A100"))
     assert any("A100 is taken as A100-SXM-80GB" in line for line in cluster.assumptions)
@@ -62,10 +68,18 @@ def test_files_saved_on_windows_read_the_same(tmp_path, text, encoding):
 def test_a_measured_cluster_comes_back_as_written(tmp_path, name):
     def link(scale):
         curves = [Curve((1024.0, 3e6), (scale * 1e-4, seconds)) for seconds in (0.01, 0.02, 0.03, 0.04)]
-        return Link(f'gloo "{scale}"', *curves, measured_devices=3, busy_seconds_per_byte=2.5e-10)
+        return Link(
+            f'gloo "{scale}"',
+            *curves,
+            measured_devices=3,
+            busy_seconds_per_byte=2.5e-10,
+            communicator_bytes=(scale - 1) * 2**27,
+        )
 
     fast = Device("Xeon\u00ae 8x + more", "cpu", 123456789, 5e10, 2e10, None, 1e10)
-    slow = Device("Xeon\u00ae 8x + more", "cpu", 123456789, 5e10, 2e10, None, 1e10, speed=0.5)
+    slow = Device(
+        "Xeon\u00ae 8x + more", "cpu", 123456789, 5e10, 2e10, None, 1e10, speed=0.5, best_matmul_share=0.7
+    )
     devices = (fast,) * 9 + (slow, fast, slow)
     cluster = Cluster("here", devices, (0,) * 11 + (1,), link(1), link(2), True, ("One thread a device.",))
     write_cluster(cluster, tmp_path / name)
@@ -87,6 +101,24 @@ def test_a_measured_cluster_comes_back_as_written(tmp_path, name):
         ("2xMine", "2xMien", "The file defines: Mine"),
         ("[links.riser]", "[links.riser", "not TOML or JSON.*line 16"),
         ("latency_us = 60", "message_bytes = [2, 1]\nbus_gb_per_s = [1, 2]", "ascending"),
+        (
+            "latency_us = 60",
+            "message_bytes = [1, 2]\nbus_gb_per_s = [1]",
+            "riser: bus_gb_per_s must be 2 numbers",
+        ),
+        ("latency_us = 60", "message_bytes = [1, -2]", "riser.message_bytes cannot be .* positive numbers"),
+        ("latency_us = 60", "", "links.riser: it lacks 'latency_us'"),
+        ("latency_us = 60", "send = {wire_bytes = [1, 2], seconds = [1, 2]}", "lacks 'all_reduce'"),
+        ("latency_us = 60", "send = {second = [1]}", "riser.send has an unknown key.*Did you mean seconds"),
+        (
+            "= 60",
+            "= 60\nmeasured_devices = 2.5",
+            "measured_devices cannot be 2.5: .* whole number, 2 or more",
+        ),
+        ("= 60", "= 60\ncommunicator_bytes = -1", "links.riser.communicator_bytes cannot be -1"),
+        ('"A100-PCIe-40GB"', "100", "A100-small.like cannot be 100: it must be text"),
+        ("= 360", '= 360\nkind = "gpu"', 'Mine.kind cannot be .* "cpu" or "cuda"'),
+        ('["2xMine+1xRTX3090", "2xA100-small"]', "[]", r"cluster.toml: hosts cannot be \[\]: .*4x8xH100"),
     ],
 )
 def test_a_slip_is_named_with_its_place(tmp_path, old, new, message):

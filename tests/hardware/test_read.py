@@ -41,7 +41,7 @@ def test_devices_are_found_as_people_and_drivers_spell_them(typed, count, name):
     assert [device.name for device in read_cluster(typed).devices] == [name] * count
 
 
-@pytest.mark.parametrize("name", built_in().values["devices"])
+@pytest.mark.parametrize("name", built_in()["devices"])
 def test_every_catalogue_device_reads_back_with_links_that_slow_with_size(name):
     cluster = read_cluster(f"2x2x{name}")
     assert cluster.devices[0].name == name
@@ -51,7 +51,7 @@ def test_every_catalogue_device_reads_back_with_links_that_slow_with_size(name):
 
 
 def test_every_catalogue_entry_names_its_source_and_explains_its_estimates():
-    catalogue = built_in().values
+    catalogue = built_in()
     for entry in [*catalogue["devices"].values(), *catalogue["links"].values(), catalogue["network"]]:
         assert entry["source"]
         assert set(entry.get("estimated", ())) <= set(entry)

@@ -70,7 +70,7 @@ def test_the_learning_rate_does_not_matter():
         lambda content: b"",
         lambda content: content[: len(content) // 2],
         lambda content: b"\xff\x00" + content,
-        lambda content: content.replace(b'"version": 1', b'"version": 99'),
+        lambda content: content.replace(b'"version": ', b'"version": 9'),
         lambda content: content.replace(b"AdamW", b"AdamX"),
     ],
 )

@@ -30,6 +30,28 @@ def test_a_plan_of_every_version_trains(ranks, version):
     assert [stage.first_unit for stage in ran.stages] == [stage["first_unit"] for stage in stored["stages"]]
 
 
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_file_of_every_version_keeps_every_value(tmp_path, version):
+    def is_kept(old, new):
+        if isinstance(old, dict):
+            return all(is_kept(value, new[key]) for key, value in old.items() if key != "version")
+        return len(old) == len(new) and all(map(is_kept, old, new)) if isinstance(old, list) else old == new
+
+    path = FIXTURES / f"version_{version}.json"
+    write_plan(read_plan(path), tmp_path / "plan.json")
+    assert is_kept(json.loads(path.read_text()), json.loads((tmp_path / "plan.json").read_text()))
+
+
+def test_a_file_from_before_a_field_or_an_axis_existed_takes_the_default(plan, tmp_path):
+    write_plan(plan, path := tmp_path / "plan.json")
+    older = json.loads(path.read_text())
+    del older["layout"]["fsdp"], older["timeline"]
+    older["axes"].remove("fsdp")
+    path.write_text(json.dumps(older))
+    assert (read_plan(path).layout, read_plan(path).timeline) == (plan.layout, ())
+    assert shardwise.plan(PROFILE, "4xA10", layout=path).step_seconds == pytest.approx(plan.step_seconds)
+
+
 @pytest.mark.parametrize(
     ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 )
@@ -48,9 +70,19 @@ def test_a_plan_comes_back_whole_also_from_a_windows_editor(tmp_path, encoding, 
         (lambda text: "[" * 100_000, "is not JSON"),
         (lambda text: "{}", "no format version"),
         (lambda text: text.replace(f'"version": {VERSION}', '"version": 99'), "Upgrade shardwise"),
-        (lambda text: text.replace('"shares"', '"share"'), "did you mean shares"),
+        (lambda text: text.replace('"shares"', '"share"'), "unknown key 'share'. Did you mean shares"),
         (lambda text: text.replace('"dp": 2', '"dp": "2"'), r"plan.layout.dp cannot be '2'"),
         (lambda text: text.replace('"pp": 2', '"pp": 1'), "2 stages, which do not suit"),
+        (lambda text: text.replace('"dp": 2', '"dp": 0'), "plan.layout: dp=0 cannot be part of a layout"),
+        (
+            lambda text: text.replace('"dp": 2', '"dp": 2, "xp": 2'),
+            "newer.*plan.layout has an unknown key 'xp'",
+        ),
+        (lambda text: text.replace('"start": 0,', ""), r"plan.stages\[0\] lacks 'start'"),
+        (lambda text: text.replace('"start": 0', '"start": -1'), r"plan.stages\[0\].start cannot be -1"),
+        (lambda text: text.replace('"expected_error": 0.2', '"expected_error": NaN'), "cannot be nan"),
+        (lambda text: text.replace('"bf16"', '"fp8"'), "plan.precision cannot be 'fp8'"),
+        (lambda text: text.replace('"dp",', ""), "its axes are not"),
     ],
 )
 def test_a_damaged_or_newer_file_is_refused(plan, tmp_path, damage, message):

@@ -7,25 +7,30 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from importlib.resources import files
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardwise.errors import InputError
-from shardwise.hardware.checked_table import CheckedTable, nearest
-from shardwise.hardware.links import CREDIT_KEYS, LINK_KEYS, network_link, parse_rate, read_link
+from shardwise.hardware.links import build_link, network_link, parse_rate
+from shardwise.hardware.schema import (
+    ClusterFile,
+    DeviceEntry,
+    LinkEntry,
+    NetworkEntry,
+    as_tuple,
+    decode_entry,
+)
 from shardwise.spec.cluster import Device, Link
+from shardwise.spec.decoding import nearest
 from shardwise.spec.quantities import parse_bytes
 
 _DECORATION = re.compile(r"nvidia|geforce|tesla|amd|instinct|rtx|oam|gpus?|hbm\d?e?(?!\d)|\b\d+ ?w\b")
 _FORM = re.compile(r"(sxm)\d?(?!\d)|(pci)-?e")
 _MEMORY = re.compile(r"(?<![a-z\d])([1-9]\d*) ?gi?b?(?![a-z\d])|(?<=\d)[- ]([1-9]\d)$")
-_DEVICE_KEYS = (
-    *("like", "name", "kind", "memory", "fp32_tflops", "bf16_tflops", "fp16_tflops", "memory_gb_per_s"),
-    *("speed", "best_matmul_share", "link", "network"),
-    *CREDIT_KEYS,
-)
 
 
 class _Variant(NamedTuple):
+    """A catalogue name in its parts: "A100-SXM-80GB" is family "a100", form "sxm" and memory "80"."""
+
     name: str
     family: str
     form: str | None
@@ -33,7 +38,7 @@ class _Variant(NamedTuple):
 
 
 def match_device(typed: str, names: Sequence[str]) -> list[str]:
-    """Every one of `names`, which end in their memory, that `typed` may mean, in their order."""
+    """Those of the catalogue's `names` that `typed` may mean, in their order."""
     variants = [_variant(name) for name in names]
     rest, form, memory = _parts(typed)
     for family in sorted({variant.family for variant in variants}, key=len, reverse=True):
@@ -47,9 +52,9 @@ def match_device(typed: str, names: Sequence[str]) -> list[str]:
             "own devices, leave the cluster out, or give the file from `shardwise probe -o cluster.toml`."
         )
     close = get_close_matches(rest, dict.fromkeys(variant.family for variant in variants), cutoff=0.4)
-    nearest = [next(v.name for v in variants if v.family == family) for family in close] or names
+    similar = [next(v.name for v in variants if v.family == family) for family in close] or names
     raise InputError(
-        f"No device is known as {typed!r:.60}. The nearest known: {', '.join(nearest)}. "
+        f"No device is known as {typed!r:.60}. The nearest known: {', '.join(similar)}. "
         "For another, describe it in a cluster file, or run `shardwise probe -o cluster.toml` on it."
     )
 
@@ -80,7 +85,7 @@ def _parts(name: str) -> tuple[str, str | None, str | None]:
 
 @dataclass(frozen=True)
 class Part:
-    """A device, with what usually connects it."""
+    """A device, with the link and the network that it usually comes with."""
 
     device: Device
     link: str | None
@@ -89,20 +94,20 @@ class Part:
 
 
 @cache
-def built_in() -> CheckedTable:
-    text = files("shardwise.hardware").joinpath("catalogue.toml").read_text(encoding="utf-8")
-    return CheckedTable(tomllib.loads(text), "The catalogue")
+def built_in() -> dict[str, Any]:
+    """The tables of catalogue.toml."""
+    return tomllib.loads(files("shardwise.hardware").joinpath("catalogue.toml").read_text(encoding="utf-8"))
 
 
 class Catalogue:
-    def __init__(self, own: CheckedTable | None = None) -> None:
-        """`own` is a cluster file, whose `devices` and `links` come before ours."""
-        own = own or CheckedTable({}, "")
-        self._own_devices, self._own_links = own.table("devices"), own.table("links")
-        # A slip in an entry is reported even if no host uses it.
-        self._parts = {_fold(name): _read_part(name, self._own_devices) for name in self._own_devices.values}
-        for name in self._own_links.values:
-            self.link(name)
+    """Finds devices and links by name: a cluster file's own first, and then the built-in ones."""
+
+    def __init__(self, file: ClusterFile | None = None) -> None:
+        own_devices, own_links = (file.devices, file.links) if file else ({}, {})
+        self._own_device_names = list(own_devices)
+        # A mistake in an entry is reported even if no host uses it.
+        self._parts = {_fold(key): _read_part(key, table) for key, table in own_devices.items()}
+        self._links = [(key, _read_link(key, table)) for key, table in own_links.items()] + _built_in_links()
 
     def part(self, typed: str) -> Part:
         if _fold(typed) not in self._parts:
@@ -110,93 +115,75 @@ class Catalogue:
         return self._parts[_fold(typed)]
 
     def link(self, typed: str) -> Link:
-        found = self._link_table(typed)
+        found = self._find_link(typed)
         if found is None:
-            known = [*self._own_links.values, *built_in().table("links").values]
+            known = (key for key, _ in self._links)
             raise InputError(f"No link is known as {typed!r:.60}. {nearest(typed, known)}")
-        return read_link(*found)
+        return build_link(*found)
 
     def is_estimated(self, link: str) -> bool:
-        found = self._link_table(link)
-        return found is not None and "gb_per_s" in found[1].texts("estimated")
+        """Whether a link's rate is an estimate."""
+        found = self._find_link(link)
+        return found is not None and "gb_per_s" in as_tuple(found[1].estimated)
 
     def network(self, typed: str) -> Link:
         """The link of that name, or a network of that rate."""
-        if self._link_table(typed):
+        if self._find_link(typed):
             return self.link(typed)
-        return network_link(parse_rate(typed), built_in().table("network"))
+        return network_link(parse_rate(typed), decode_entry(NetworkEntry, built_in()["network"]))
 
-    def _link_table(self, typed: str) -> tuple[str, CheckedTable] | None:
-        for links in (self._own_links, built_in().table("links")):
-            for name in links.values:
-                if _fold(name) == _fold(typed):
-                    return name, links.table(name, LINK_KEYS)
-        return None
+    def _find_link(self, typed: str) -> tuple[str, LinkEntry] | None:
+        return next(((key, entry) for key, entry in self._links if _fold(key) == _fold(typed)), None)
 
     def _built_in_part(self, typed: str) -> Part:
-        devices = built_in().table("devices")
         try:
-            name, *others = match_device(typed, list(devices.values))
+            name, assumptions = _built_in_name(typed)
         except InputError as error:
-            if not self._own_devices.values:
+            if not self._own_device_names:
                 raise
-            raise InputError(f"{error} The file defines: {', '.join(self._own_devices.values)}.") from None
-        return _read_part(name, devices, *_taken_as(typed, name, others))
+            raise InputError(f"{error} The file defines: {', '.join(self._own_device_names)}.") from None
+        return _read_part(name, built_in()["devices"][name], assumptions)
 
 
-def _taken_as(typed: str, name: str, others: list[str]) -> list[str]:
-    return [f"{typed} is taken as {name}, not {' or '.join(others)}."] if others else []
+def _built_in_name(typed: str) -> tuple[str, tuple[str, ...]]:
+    """The first built-in device that `typed` may mean, with a sentence that says so if there are others."""
+    name, *others = match_device(typed, list(built_in()["devices"]))
+    return name, (f"{typed} is taken as {name}, not {' or '.join(others)}.",) if others else ()
+
+
+@cache
+def _built_in_links() -> list[tuple[str, LinkEntry]]:
+    return [(key, _read_link(key, table)) for key, table in built_in()["links"].items()]
 
 
 def _fold(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))
 
 
-def _read_part(name: str, devices: CheckedTable, *assumptions: str) -> Part:
-    table = devices.table(name, _DEVICE_KEYS)
-    if "like" in table:
-        ours = built_in().table("devices")
-        model, *others = match_device(table.text("like"), list(ours.values))
-        assumptions = (*assumptions, *_taken_as(table.text("like"), model, others))
-        inherited = ours.values[model]
-        inherited = ours.values.get(inherited.get("like"), {}) | inherited
-        estimated = [key for key in inherited.get("estimated", ()) if key not in table]
-        table = CheckedTable(inherited | {"estimated": estimated} | table.values, table.place)
-    if any(key.endswith("_tflops") for key in table.texts("estimated")):
-        assumptions = (*assumptions, f"Some of the compute rates of {name} are estimates.")
-    link, network = (table.text(key) if key in table else None for key in ("link", "network"))
-    return Part(_read_device(name, table), link, network, assumptions)
+def _read_link(key: str, table: object) -> LinkEntry:
+    return decode_entry(LinkEntry, table, f"links.{key:.60}")
 
 
-def _read_device(name: str, table: CheckedTable) -> Device:
-    kind = table.text("kind", "cuda")
-    if kind not in ("cuda", "cpu"):
-        raise table.wrong("kind", '"cuda" or "cpu"')
-    bf16, fp16 = (
-        table.number(key) * 1e12 if key in table else None for key in ("bf16_tflops", "fp16_tflops")
+def _read_part(key: str, table: object, assumptions: tuple[str, ...] = ()) -> Part:
+    if isinstance(table, dict) and isinstance(table.get("like"), str):
+        model, ambiguity = _built_in_name(table["like"])
+        assumptions += ambiguity
+        inherited = built_in()["devices"][model]
+        inherited = built_in()["devices"].get(inherited.get("like"), {}) | inherited
+        estimated = [name for name in inherited.get("estimated", ()) if table.get(name) is None]
+        table = inherited | {"estimated": estimated} | table
+    entry = decode_entry(DeviceEntry, table, f"devices.{key:.60}")
+    if any(name.endswith("_tflops") for name in as_tuple(entry.estimated)):
+        assumptions += (f"Some of the compute rates of {key} are estimates.",)
+    device = Device(
+        name=key if entry.name is None else entry.name,
+        kind=entry.kind,
+        memory_bytes=parse_bytes(entry.memory),
+        fp32_flops=entry.fp32_tflops * 1e12,
+        bf16_flops=entry.bf16_tflops and entry.bf16_tflops * 1e12,
+        fp16_flops=entry.fp16_tflops and entry.fp16_tflops * 1e12,
+        memory_bytes_per_second=entry.memory_gb_per_s * 1e9,
+        speed=entry.speed,
+        best_matmul_share=entry.best_matmul_share,
     )
-    return Device(
-        name=table.text("name", name),
-        kind="cpu" if kind == "cpu" else "cuda",
-        memory_bytes=_memory_bytes(table),
-        fp32_flops=table.number("fp32_tflops") * 1e12,
-        bf16_flops=bf16,
-        fp16_flops=fp16,
-        memory_bytes_per_second=table.number("memory_gb_per_s") * 1e9,
-        speed=table.number("speed", 1.0),
-        best_matmul_share=table.number("best_matmul_share", Device.best_matmul_share),
-    )
-
-
-def _memory_bytes(table: CheckedTable) -> int:
-    wrong = table.wrong("memory", 'a size with a unit, such as "24GiB"')
-    memory = table.values.get("memory")
-    if not isinstance(memory, int | str):
-        raise wrong
-    try:
-        memory_bytes = parse_bytes(memory)
-    except InputError:
-        raise wrong from None
-    if memory_bytes < 2**20:  # `memory = 24` means gigabytes to its writer.
-        raise wrong
-    return memory_bytes
+    return Part(device, link=entry.link, network=entry.network, assumptions=assumptions)

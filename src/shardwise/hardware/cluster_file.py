@@ -11,39 +11,33 @@ from typing import Any
 
 from shardwise.errors import InputError
 from shardwise.hardware.catalogue import Catalogue
-from shardwise.hardware.checked_table import CheckedTable
 from shardwise.hardware.cluster_text import build_cluster
-from shardwise.hardware.links import OPERATIONS
-from shardwise.spec.cluster import Cluster, Device, Link
+from shardwise.hardware.schema import VERSION, ClusterFile, as_tuple, decode_entry
+from shardwise.spec.cluster import OPERATIONS, Cluster, Device, Link
 from shardwise.spec.files import read_small_text, write_atomically
 
-VERSION = 1
 MAX_FILE_BYTES = 4 * 2**20
-_KEYS = ("version", "name", "hosts", "link", "network", "measured", "assumptions", "devices", "links")
 
 
 def read_cluster_file(path: Path, network: str | None = None) -> Cluster:
-    values = _parse(path)
-    version = CheckedTable(values, str(path)).number("version", VERSION)
-    if version > VERSION:
-        raise InputError(
-            f"{path} is a cluster file of version {version:g}, and this shardwise reads version {VERSION}. "
-            "Upgrade shardwise, or write the file again with `shardwise probe`."
-        )
-    table = CheckedTable(values, str(path), _KEYS)
-    if not table.texts("hosts"):
-        raise table.wrong("hosts", 'the devices, such as hosts = "4x8xH100"')
-    link, own_network = (table.text(key) if key in table else None for key in ("link", "network"))
-    catalogue = Catalogue(table)
+    """`network` replaces the file's own."""
+    content = _parse(path)
+    match content:
+        case {"version": int(version) | float(version)} if version > VERSION:
+            raise InputError(
+                f"{path} is a cluster file of version {version}, and this shardwise reads version {VERSION}. "
+                "Upgrade shardwise, or write the file again with `shardwise probe`."
+            )
     try:
-        cluster = build_cluster(table.values["hosts"], catalogue, link=link, network=network or own_network)
+        file = decode_entry(ClusterFile, content)
+        cluster = build_cluster(file.hosts, Catalogue(file), link=file.link, network=network or file.network)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     return replace(
         cluster,
-        name=table.text("name", cluster.name),
-        measured=table.flag("measured"),
-        assumptions=table.texts("assumptions") + cluster.assumptions,
+        name=cluster.name if file.name is None else file.name,
+        measured=file.measured,
+        assumptions=as_tuple(file.assumptions) + cluster.assumptions,
     )
 
 
@@ -86,6 +80,7 @@ def _cluster_values(cluster: Cluster) -> dict[str, Any]:
 
 
 def _device_values(device: Device) -> dict[str, Any]:
+    share = device.best_matmul_share
     return _present(
         name=device.name,
         kind=device.kind,
@@ -95,16 +90,18 @@ def _device_values(device: Device) -> dict[str, Any]:
         fp16_tflops=device.fp16_flops and _rounded(device.fp16_flops / 1e12),
         memory_gb_per_s=_rounded(device.memory_bytes_per_second / 1e9),
         speed=_rounded(device.speed),
+        best_matmul_share=None if share == Device.best_matmul_share else share,
     )
 
 
 def _link_values(link: Link) -> dict[str, Any]:
     curves = {operation: getattr(link, operation) for operation in OPERATIONS}
-    return {
-        "name": link.name,
-        "measured_devices": link.measured_devices,
-        "busy_seconds_per_byte": _rounded(link.busy_seconds_per_byte),
-    } | {
+    return _present(
+        name=link.name,
+        measured_devices=link.measured_devices,
+        busy_seconds_per_byte=_rounded(link.busy_seconds_per_byte),
+        communicator_bytes=link.communicator_bytes,
+    ) | {
         operation: {
             "wire_bytes": list(curve.wire_bytes),
             "seconds": [_rounded(each) for each in curve.seconds],
@@ -114,6 +111,7 @@ def _link_values(link: Link) -> dict[str, Any]:
 
 
 def _present(**values: Any) -> dict[str, Any]:
+    """The values that are not None, which TOML cannot spell."""
     return {key: value for key, value in values.items() if value is not None}
 
 

@@ -29,9 +29,10 @@ _TERMS = [
 def build_cluster(
     written: str | Sequence[str], catalogue: Catalogue, *, link: str | None = None, network: str | None = None
 ) -> Cluster:
-    """In a list, each text is a host, however many devices it has.
+    """The cluster that a text, or a list of texts, names.
 
-    `link` and `network` replace what the devices usually have.
+    In a list, each text is a host, however many devices it has. `link` and `network` replace what the
+    devices usually have.
     """
     assumptions: list[str] = []
     hosts: list[list[Part]] = []
@@ -59,9 +60,9 @@ def build_cluster(
 def _read_hosts(
     text: str, catalogue: Catalogue, room: int, assumptions: list[str], one_host: bool
 ) -> list[list[Part]]:
-    """Terms with a count of hosts stand alone; the others share hosts."""
+    """The hosts that one text names. Terms with a count of hosts get their own; the others share hosts."""
     hosts: list[list[Part]] = []
-    loose: list[Part] = []
+    unplaced: list[Part] = []
     for term in re.split(r"\+|,\s+(?=\d+\s*[x*\u00d7])", text):
         host_count, count, name = _read_term(term, text)
         room -= (host_count or 1) * count
@@ -69,16 +70,16 @@ def _read_hosts(
             raise InputError(f"{text!r:.60} has too many devices. A cluster may have up to {MAX_DEVICES:,}.")
         parts = [catalogue.part(name)] * count
         if host_count is None:
-            loose += parts
+            unplaced += parts
         else:
             hosts += [parts] * host_count
-    if one_host or len(loose) <= _DEVICES_PER_HOST:
-        return hosts + ([loose] if loose else [])
+    if one_host or len(unplaced) <= _DEVICES_PER_HOST:
+        return hosts + ([unplaced] if unplaced else [])
     assumptions.append(
         f"A host is taken to hold {_DEVICES_PER_HOST} devices. To say otherwise, write HOSTSxDEVICESxNAME."
     )
     return hosts + [
-        loose[start : start + _DEVICES_PER_HOST] for start in range(0, len(loose), _DEVICES_PER_HOST)
+        unplaced[start : start + _DEVICES_PER_HOST] for start in range(0, len(unplaced), _DEVICES_PER_HOST)
     ]
 
 

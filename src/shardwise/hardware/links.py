@@ -1,20 +1,13 @@
 """Turns a link's description, or a network's rate, into curves of time by message size."""
 
 import re
-from itertools import accumulate, pairwise
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TypedDict
 
 from shardwise.errors import InputError
-from shardwise.hardware.checked_table import CheckedTable
+from shardwise.hardware.schema import LinkEntry, NetworkEntry
 from shardwise.spec.cluster import Curve, Link
-
-OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "send")
-CREDIT_KEYS = ("source", "estimated", "note")
-LINK_KEYS = (
-    *("name", "measured_devices", "busy_seconds_per_byte"),
-    *("gb_per_s", "latency_us", "send_latency_us", "message_bytes", "bus_gb_per_s"),
-    *OPERATIONS,
-    *CREDIT_KEYS,
-)
 
 _WIRE_BYTES = tuple(float(4**power) for power in range(4, 19))
 _RATE = re.compile(
@@ -22,6 +15,13 @@ _RATE = re.compile(
     r"(?P<unit>bits?|bytes?|be|b(?=ps|/s)|(?-i:b)|)\s*(?:ps|/s(?:ec)?)?",
     re.IGNORECASE,
 )
+
+
+class _Curves(TypedDict):
+    all_reduce: Curve
+    all_gather: Curve
+    reduce_scatter: Curve
+    send: Curve
 
 
 def parse_rate(text: str) -> float:
@@ -37,73 +37,68 @@ def parse_rate(text: str) -> float:
         * float(found["number"])
         * 1000.0 ** ("kmgt".index(found["prefix"].lower()) + 1)
     )
-    shouted_bits = text.rstrip().endswith("BPS")
-    in_bytes = found["unit"].lower().startswith("byte") or (found["unit"] == "B" and not shouted_bits)
+    is_uppercase_bps = text.rstrip().endswith("BPS")
+    in_bytes = found["unit"].lower().startswith("byte") or (found["unit"] == "B" and not is_uppercase_bps)
     return rate if in_bytes else rate / 8
 
 
-def network_link(nominal_bytes_per_second: float, model: CheckedTable) -> Link:
+def network_link(nominal_bytes_per_second: float, model: NetworkEntry) -> Link:
     """The link between hosts that can each send at the nominal rate."""
+    curves = _linear_curves(
+        nominal_bytes_per_second * model.sustained_share, model.latency_us, model.send_latency_us
+    )
     name = f"{nominal_bytes_per_second * 8 / 1e9:g} Gbit/s"
-    curves = _straight_curves(nominal_bytes_per_second * model.number("sustained_share"), model)
-    return Link(name, *curves, measured_devices=int(model.number("measured_devices")))
+    return Link(name, **curves, measured_devices=model.measured_devices)
 
 
-def read_link(name: str, table: CheckedTable) -> Link:
-    devices = table.number("measured_devices", 2)
-    if devices < 2 or not devices.is_integer():
-        raise table.wrong("measured_devices", "a whole number, 2 or more")
-    if any(operation in table for operation in OPERATIONS):
-        curves = (
-            _listed(table, "all_reduce"),
-            _listed(table, "all_gather"),
-            _listed(table, "reduce_scatter"),
-            _listed(table, "send"),
+def build_link(key: str, entry: LinkEntry) -> Link:
+    """The link that a file describes under `[links.KEY]`."""
+    return Link(
+        name=key if entry.name is None else entry.name,
+        **_curves(entry),
+        measured_devices=int(entry.measured_devices),
+        busy_seconds_per_byte=entry.busy_seconds_per_byte,
+        communicator_bytes=entry.communicator_bytes,
+    )
+
+
+def _curves(entry: LinkEntry) -> _Curves:
+    if entry.all_reduce and entry.all_gather and entry.reduce_scatter and entry.send:
+        return _Curves(
+            all_reduce=Curve(entry.all_reduce.wire_bytes, entry.all_reduce.seconds),
+            all_gather=Curve(entry.all_gather.wire_bytes, entry.all_gather.seconds),
+            reduce_scatter=Curve(entry.reduce_scatter.wire_bytes, entry.reduce_scatter.seconds),
+            send=Curve(entry.send.wire_bytes, entry.send.seconds),
         )
-    elif "message_bytes" in table or "bus_gb_per_s" in table:
-        curves = _bus_curves(table, devices)
-    else:
-        curves = _straight_curves(table.number("gb_per_s") * 1e9, table)
-    return Link(table.text("name", name), *curves, int(devices), table.number("busy_seconds_per_byte", 0.0))
+    if entry.message_bytes and entry.bus_gb_per_s:
+        return _bus_curves(entry.message_bytes, entry.bus_gb_per_s, entry.measured_devices, entry.gb_per_s)
+    assert entry.gb_per_s is not None
+    assert entry.latency_us is not None
+    return _linear_curves(entry.gb_per_s * 1e9, entry.latency_us, entry.send_latency_us)
 
 
-def _straight_curves(bytes_per_second: float, table: CheckedTable) -> tuple[Curve, Curve, Curve, Curve]:
-    """`latency + bytes / rate`. The latency is an all-reduce's, whose ring has twice a gather's hops."""
+def _linear_curves(bytes_per_second: float, latency_us: float, send_latency_us: float | None) -> _Curves:
+    """`latency + bytes / rate`. The latency is an all-reduce's, whose ring has twice an all-gather's hops."""
 
-    def line(latency_us: float) -> Curve:
-        return Curve(_WIRE_BYTES, tuple(latency_us / 1e6 + size / bytes_per_second for size in _WIRE_BYTES))
+    def line(start_us: float) -> Curve:
+        return Curve(_WIRE_BYTES, tuple(start_us / 1e6 + size / bytes_per_second for size in _WIRE_BYTES))
 
-    latency_us = table.number("latency_us")
-    gather = line(latency_us / 2)
-    return line(latency_us), gather, gather, line(table.number("send_latency_us", latency_us / 2))
+    one_way, send = line(latency_us / 2), line(send_latency_us or latency_us / 2)
+    return _Curves(all_reduce=line(latency_us), all_gather=one_way, reduce_scatter=one_way, send=send)
 
 
-def _bus_curves(table: CheckedTable, devices: float) -> tuple[Curve, Curve, Curve, Curve]:
-    """From an all-reduce's bus bandwidth, which is wire bytes over seconds.
+def _bus_curves(
+    message_bytes: Sequence[float], bus_gb_per_s: Sequence[float], devices: float, gb_per_s: float | None
+) -> _Curves:
+    """Curves from an all-reduce's bus bandwidth, which is wire bytes over seconds.
 
     A switch can do an all-reduce's sums, so the other operations are slower: they follow the same
     curve past its latency, stretched to reach `gb_per_s`.
     """
-    message_bytes, rates = _points(table, "message_bytes", "bus_gb_per_s")
     wire_bytes = tuple(2 * size * (devices - 1) / devices for size in message_bytes)
     seconds = tuple(
-        accumulate((size / (rate * 1e9) for size, rate in zip(wire_bytes, rates, strict=True)), max)
+        accumulate((size / (rate * 1e9) for size, rate in zip(wire_bytes, bus_gb_per_s, strict=True)), max)
     )
-    stretch = max(rates) / table.number("gb_per_s", max(rates))
-    others = Curve(wire_bytes, tuple(seconds[0] + (each - seconds[0]) * stretch for each in seconds))
-    return Curve(wire_bytes, seconds), others, others, others
-
-
-def _listed(link: CheckedTable, operation: str) -> Curve:
-    return Curve(*_points(link.table(operation, ("wire_bytes", "seconds")), "wire_bytes", "seconds"))
-
-
-def _points(
-    table: CheckedTable, sizes_key: str, values_key: str
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    sizes, values = table.numbers(sizes_key), table.numbers(values_key)
-    if len(sizes) < 2 or any(earlier >= later for earlier, later in pairwise(sizes)):
-        raise table.wrong(sizes_key, "two or more sizes, ascending")
-    if len(values) != len(sizes):
-        raise table.wrong(values_key, f"{len(sizes)} numbers, one for each of {sizes_key}")
-    return sizes, values
+    stretch = max(bus_gb_per_s) / gb_per_s if gb_per_s else 1.0
+    other = Curve(wire_bytes, tuple(seconds[0] + (each - seconds[0]) * stretch for each in seconds))
+    return _Curves(all_reduce=Curve(wire_bytes, seconds), all_gather=other, reduce_scatter=other, send=other)

@@ -4,10 +4,10 @@ import hashlib
 import json
 import os
 from contextlib import suppress
-from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from shardwise.analysis.analyse import ModelAnalysis
@@ -18,19 +18,11 @@ from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.units import signature
 from shardwise.model.workload import Workload
 from shardwise.profiling.segments import Costs
-from shardwise.spec import profile
 from shardwise.spec.files import read_small_text, write_atomically
 
-VERSION = 1
+VERSION = 2
 _MAX_BYTES = 64 * 2**20
 _MOST_ENTRIES = 500
-_CLASSES = {
-    each.__name__: each
-    for each in (
-        *(Costs, profile.Segment, profile.Work, profile.Operator, profile.ByRows, profile.Collective),
-        *(profile.OptimizerCost, profile.Timings, profile.SegmentTime),
-    )
-}
 
 
 def entry_name(
@@ -58,19 +50,20 @@ def entry_name(
 
 
 def read_costs(name: str) -> Costs | None:
-    with suppress(OSError, RuntimeError, ValueError, LookupError, TypeError):
-        header, body = read_small_text(_folder() / f"{name}.jsonl", "profile", _MAX_BYTES).splitlines()
-        if json.loads(header) == _header(name, body):
-            costs = json.loads(body, object_hook=_decode)
-            return costs if isinstance(costs, Costs) else None
+    """None if the entry is missing, damaged or of another version."""
+    with suppress(OSError, RuntimeError, ValueError, msgspec.DecodeError):
+        header, body = read_small_text(_folder() / f"{name}.jsonl", "profile", _MAX_BYTES).split("\n")[:2]
+        if header == _header(name, body):
+            return msgspec.json.decode(body, type=Costs)
     return None
 
 
 def write_costs(name: str, costs: Costs) -> None:
-    body = json.dumps(costs, default=_encode, separators=(",", ":"))
+    """Writes two lines, a header with a checksum and then the costs, and deletes the oldest entries."""
+    body = msgspec.json.encode(costs, enc_hook=float).decode()  # The hook takes numpy's floats.
     with suppress(OSError, RuntimeError, InputError):  # No home folder, or one that is read-only or full.
         _folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(_folder() / f"{name}.jsonl", f"{json.dumps(_header(name, body))}\n{body}\n")
+        write_atomically(_folder() / f"{name}.jsonl", f"{_header(name, body)}\n{body}\n")
         entries = sorted(_folder().glob("*.jsonl"), key=lambda path: path.stat().st_mtime)
         for path in entries[:-_MOST_ENTRIES]:
             path.unlink()
@@ -88,23 +81,9 @@ def _choices(group: dict[str, Any]) -> list[object]:
     return [len(group["params"]), *((key, bool(group[key])) for key in switches)]
 
 
-def _header(name: str, body: str) -> dict[str, object]:
-    return {"version": VERSION, "name": name, "checksum": _checksum(body)}
+def _header(name: str, body: str) -> str:
+    return json.dumps({"version": VERSION, "name": name, "checksum": _checksum(body)})
 
 
 def _checksum(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
-
-
-def _encode(value: Any) -> dict[str, list[Any]]:
-    assert is_dataclass(value)
-    return {type(value).__name__: [getattr(value, field.name) for field in fields(value)]}
-
-
-def _decode(entry: dict[str, list[Any]]) -> object:
-    [(name, values)] = entry.items()
-    return _CLASSES[name](*_tuples(values))
-
-
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -1,11 +1,16 @@
 """Devices, and the links between them."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
+
+Operation = Literal["all_reduce", "all_gather", "reduce_scatter", "send"]
+OPERATIONS: tuple[Operation, ...] = get_args(Operation)
 
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU, or one CPU process's share of a host: its memory and its peak rates."""
+
     name: str
     kind: Literal["cuda", "cpu"]
     memory_bytes: int
@@ -17,7 +22,7 @@ class Device:
     speed: float = 1.0
     """Measured speed, relative to the device that timed the profile."""
     best_matmul_share: float = 0.8
-    """Of a data sheet's peak, what the best large product reaches. Measured rates need no such share."""
+    """The share of a data sheet's peak that the best large matmul reaches. Unused with measured rates."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,11 @@ class Curve:
 
 @dataclass(frozen=True)
 class Link:
-    """On `n` devices, an all-reduce of `b` bytes puts `2b(n-1)/n` on the wire; an all-gather or a
-    reduce-scatter of a whole of `b` bytes, half of that; a send, `b`."""
+    """An interconnect, as a curve for each operation.
+
+    For a full tensor of `b` bytes on `n` devices, an all-reduce puts `2b(n-1)/n` bytes on the wire; an
+    all-gather or a reduce-scatter, half of that; a send, `b`.
+    """
 
     name: str
     all_reduce: Curve
@@ -49,6 +57,8 @@ class Link:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The devices that a plan is made for, their hosts, and the links within and between hosts."""
+
     name: str
     devices: tuple[Device, ...]
     """By rank."""
@@ -59,4 +69,6 @@ class Cluster:
     between_hosts: Link | None
     """What a whole host can send to the others. None on one host."""
     measured: bool = False
+    """Its rates are those that were reached, and its memory is what was free: not a data sheet's."""
     assumptions: tuple[str, ...] = ()
+    """What was guessed about it, as sentences for a plan's notes."""
