@@ -33,7 +33,7 @@ class Layer:
     weight_bytes: int
     saved_bytes: int
     output_bytes: int
-    tp_plan: bool = False
+    splittable: bool = False
 
 
 def counted(layers: Sequence[Layer], rows: int, *, half: bool = False, heads: int = 8) -> Profile:
@@ -51,7 +51,7 @@ def counted(layers: Sequence[Layer], rows: int, *, half: bool = False, heads: in
         batch_norm=False,
         min_rows=1,
     )
-    divided = frozenset(each.name for each in structure.parameters if layers[each.segments[0]].tp_plan)
+    divided = frozenset(each.name for each in structure.parameters if layers[each.segments[0]].splittable)
     entries = [0, *(layer.output_bytes for layer in layers)]
     return Profile(
         model="Stack",
@@ -80,7 +80,7 @@ def timed(layers: Sequence[Layer], rows: int, flops_per_second: float, fixed_sec
 
 def transformer(layers: int, width: int, tokens: int, rows: int) -> Profile:
     block = Layer(
-        24 * width**2 * tokens, 48 * width**2, 34 * width * tokens, 2 * width * tokens, tp_plan=True
+        24 * width**2 * tokens, 48 * width**2, 34 * width * tokens, 2 * width * tokens, splittable=True
     )
     return counted([block] * layers, rows, half=True)
 
@@ -89,8 +89,8 @@ def random_layers(generator: random.Random, count: int) -> list[Layer]:
     def size(most: int) -> int:
         return 16 * generator.randint(most // 160, most // 16)
 
-    tp_plan = generator.random() < 0.5
-    return [Layer(size(10**9), size(40 * MIB), size(16 * MIB), size(MIB), tp_plan) for _ in range(count)]
+    splittable = generator.random() < 0.5
+    return [Layer(size(10**9), size(40 * MIB), size(16 * MIB), size(MIB), splittable) for _ in range(count)]
 
 
 def link(bytes_per_second: float, latency_seconds: float = 1e-4, busy_seconds_per_byte: float = 0.0) -> Link:
@@ -115,13 +115,13 @@ def cpus(
 
 def _segment(layer: Layer, entry_bytes: int, half: bool) -> Segment:
     moved = ByRows(layer.weight_bytes / 4, layer.saved_bytes / 4)
-    product = Operator("matmul", 4, ByRows(per_row=layer.flops / 4), moved, half, layer.tp_plan)
+    product = Operator("matmul", 4, ByRows(per_row=layer.flops / 4), moved, half, layer.splittable)
     saved, entry = ByRows(per_row=layer.saved_bytes), ByRows(per_row=entry_bytes)
-    divided = ByRows(per_row=0.7 * layer.saved_bytes * layer.tp_plan)
+    divided = ByRows(per_row=0.7 * layer.saved_bytes * layer.splittable)
     scratch = ByRows(per_row=layer.saved_bytes + 2 * layer.output_bytes)
     unit = Work((product,), (product, product), saved, divided, entry, scratch, scratch)
     output = ByRows(per_row=layer.output_bytes)
-    exchanges = tuple(
-        Collective("all_reduce", output, backward) for backward in (False, True) * 2 * layer.tp_plan
+    collectives = tuple(
+        Collective("all_reduce", output, backward) for backward in (False, True) * 2 * layer.splittable
     )
-    return Segment(unit, Work(), entry, entry, exchanges)
+    return Segment(unit, Work(), entry, entry, collectives)

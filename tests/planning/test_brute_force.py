@@ -1,6 +1,7 @@
 """The planner's shortcuts, against trying everything on small, seeded cases."""
 
 import random
+from dataclasses import replace
 from itertools import combinations, product
 
 import numpy as np
@@ -10,14 +11,13 @@ import shardwise
 from shardwise.errors import NoFitError
 from shardwise.planning.cuts import StageCosts, place_cuts
 from shardwise.planning.estimates import TIE_MARGIN
-from shardwise.planning.placement import Degrees
-from shardwise.planning.planner import pose
-from shardwise.planning.pricing import Priced
+from shardwise.planning.placement import degrees_of
+from shardwise.planning.planner import make_problem
+from shardwise.planning.pricing import price
 from shardwise.planning.rules import refusal
-from shardwise.spec.layout import SCHEDULES, Layout
+from shardwise.spec.layout import DEGREES, SCHEDULES
+from shardwise.spec.mesh import AXES
 from tests.planning.profiles import counted, cpus, link, random_layers
-
-AXES = ("pp", "dp", "fsdp", "tp")
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -45,9 +45,11 @@ def test_cuts_are_the_best_of_all(seed):
 
 def every_plan(problem):
     devices, rows = len(problem.cluster.devices), problem.batch_size
-    for degrees in map(Degrees._make, product(range(1, devices + 1), repeat=4)):
-        if refusal(problem, degrees._asdict()):
+    for sizes in product(range(1, devices + 1), repeat=len(DEGREES)):
+        keys = dict(zip(DEGREES, sizes, strict=True))
+        if refusal(problem, keys):
             continue
+        degrees = degrees_of(keys)
         placement, pp = problem.placement(degrees, AXES), degrees.pp
         settings = product(
             range(1 + (degrees.dp > 1)), range(1, rows + 1), SCHEDULES if pp > 1 else ["1f1b"], (0, 0.5, 1)
@@ -56,10 +58,17 @@ def every_plan(problem):
             stages = 2 * pp if schedule == "interleaved" else pp
             reshards = (1, 0) if degrees.fsdp > 1 and microbatches > 1 else (1,)
             for reshard in reshards if microbatches <= placement.most_rows else ():
-                layout = Layout(*degrees, zero, microbatches, schedule, recompute, reshard)
+                layout = replace(
+                    degrees,
+                    zero=zero,
+                    microbatches=microbatches,
+                    schedule=schedule,
+                    recompute=recompute,
+                    reshard=reshard,
+                )
                 candidate = problem.candidate(layout, placement, stages)
                 for cuts in combinations(range(1, problem.segments), stages - 1):
-                    yield Priced.of(problem, candidate, (0, *cuts, problem.segments))
+                    yield price(problem, candidate, (0, *cuts, problem.segments))
 
 
 @pytest.mark.parametrize("seed", [*range(16), 53, 58])
@@ -71,7 +80,9 @@ def test_the_search_finds_the_fastest_that_fits(seed):
     limit_bytes = int(
         shardwise.plan(profile, cluster, layout="single").peak_bytes * generator.uniform(0.4, 1.3)
     )
-    fitting = [each.seconds for each in every_plan(pose(profile, cluster, None, limit_bytes)) if each.fits]
+    fitting = [
+        each.seconds for each in every_plan(make_problem(profile, cluster, None, limit_bytes)) if each.fits
+    ]
     if fitting:
         found = shardwise.plan(profile, cluster, memory_limit=limit_bytes)
         assert found.fits

@@ -9,10 +9,12 @@ from torch import nn
 import shardwise
 from shardwise.errors import LayoutError
 from shardwise.hardware.read import read_cluster
+from shardwise.planning.cost import passes
+from shardwise.planning.cost.constants import COLLECTIVE_SECONDS
 from tests.planning.profiles import GIB, LOOPBACK, MIB, cpus, transformer
 
 WIDTH, LAYERS = 2048, 16
-MATRIX_ITEMS = LAYERS * 2 * WIDTH**2
+MATRIX_NUMEL = LAYERS * 2 * WIDTH**2
 
 
 def profile_of(precision, dtype=torch.float32, calls=1):
@@ -40,7 +42,7 @@ def profile_of(precision, dtype=torch.float32, calls=1):
 def test_bytes_for_each_parameter(precision, layout, weights, gradients, optimizer):
     (memory,) = shardwise.plan(profile_of(precision), "4xH100", layout=layout).memory
     found = memory.weight_bytes, memory.gradient_bytes, memory.optimizer_bytes
-    assert [size / MATRIX_ITEMS for size in found] == pytest.approx([weights, gradients, optimizer])
+    assert [size / MATRIX_NUMEL for size in found] == pytest.approx([weights, gradients, optimizer])
 
 
 @pytest.mark.parametrize(
@@ -65,11 +67,24 @@ def test_a_model_that_is_called_twice_needs_no_more_memory_for_weights():
     assert twice.tensor_bytes == pytest.approx(once.tensor_bytes, rel=0.02)
 
 
+def test_a_model_that_repeats_units_pays_for_a_vote_in_each_microbatch_that_reshards(monkeypatch):
+    def seconds(profile, reshard):
+        layout = f"fsdp=4,microbatches=2,recompute=0,reshard={reshard}"
+        return shardwise.plan(profile, cpus([1] * 4), layout=layout).step_seconds
+
+    cases = [(profile_of("fp32", calls=calls), reshard) for calls in (1, 2) for reshard in (0, 1)]
+    priced = [seconds(*case) for case in cases]
+    monkeypatch.setattr(passes, "_vote_seconds", lambda route: 0.0)
+    added = [before - seconds(*case) for before, case in zip(priced, cases, strict=True)]
+    round_seconds = LOOPBACK.send.seconds[0] + COLLECTIVE_SECONDS
+    assert added == pytest.approx([0, 0, 0, 2 * 2 * round_seconds])  # Two microbatches, of log2(4) rounds.
+
+
 def test_weights_stay_gathered_between_microbatches_only_where_they_fit():
     profile, layout = profile_of("bf16"), "fsdp=8,microbatches=2,recompute=0"
     kept, freed = (shardwise.plan(profile, "8xA10", layout=f"{layout},reshard={x}") for x in (0, 1))
     assert kept.step_seconds < freed.step_seconds
-    assert kept.tensor_bytes - freed.tensor_bytes == pytest.approx(2 * MATRIX_ITEMS * 14 / 16, rel=0.01)
+    assert kept.tensor_bytes - freed.tensor_bytes == pytest.approx(2 * MATRIX_NUMEL * 14 / 16, rel=0.01)
     assert shardwise.plan(profile, "8xA10", layout=layout).layout.reshard == 0
     tight = shardwise.plan(profile, "8xA10", layout=layout, memory_limit=kept.peak_bytes - MIB)
     assert tight.layout.reshard == 1
@@ -83,7 +98,7 @@ def test_compile_keeps_autocasts_copies_in_a_pipeline_but_fsdp_makes_none():
         plans = (shardwise.plan(x, "2xH100", layout=layout) for x in (replace(eager, compiled=True), eager))
         return next(plans).memory[0].activation_bytes - next(plans).memory[0].activation_bytes
 
-    assert extra_bytes("pp=2,microbatches=4,schedule=gpipe,recompute=0") > 2 * MATRIX_ITEMS
+    assert extra_bytes("pp=2,microbatches=4,schedule=gpipe,recompute=0") > 2 * MATRIX_NUMEL
     assert extra_bytes("fsdp=2,microbatches=1,recompute=0") == 0
 
 

@@ -1,71 +1,72 @@
-"""The layouts that are worth a look. Every one for a few devices and rows; a spread of them for many."""
+"""The values of each layout key that the search tries: all of them when they are few, or else a spread.
+
+`fixed` is the keys that the user has set, which keep their values.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import product
 from math import ceil, isqrt
 from typing import Any
 
-from shardwise.planning.placement import Degrees, Placement
+from shardwise.planning.placement import Degrees, Placement, degrees_of
 from shardwise.planning.problem import Problem
 from shardwise.planning.rules import refusal
-from shardwise.spec.layout import DEGREES, MAX_COUNT, SCHEDULES
+from shardwise.spec.layout import MAX_COUNT, SCHEDULES
+from shardwise.spec.mesh import AXIS_ORDERS
 
-AXES = (("pp", "dp", "fsdp", "tp"), ("dp", "pp", "fsdp", "tp"), ("dp", "fsdp", "pp", "tp"))
+INTERLEAVED_STAGES_PER_RANK = (2, 3, 4)
 _EVERY_COUNT_UP_TO = 8
-ROUNDS = (2, 3, 4)
 _RECOMPUTE_STEPS = 8
 
 
-def all_degrees(problem: Problem, pinned: Mapping[str, Any]) -> Iterator[Degrees]:
-    """Those that can run, with and without idle devices."""
+def all_degrees(problem: Problem, fixed: Mapping[str, Any]) -> Iterator[Degrees]:
+    """The degrees that can run, with and without idle devices."""
     devices = len(problem.cluster.devices)
     most_replicas = max(1, problem.batch_size // problem.min_rows)
-    for tp in _counts(min(devices, max(problem.host_devices, _EVERY_COUNT_UP_TO))):
+    for tp in _counts(min(devices, max(problem.devices_per_host, _EVERY_COUNT_UP_TO))):
         if refusal(problem, {"tp": tp}):
             continue
         depths = {*_counts(devices // tp), *_divisors(len(problem.blocks) or 1)}
         for pp in sorted(depth for depth in depths if depth <= min(devices // tp, problem.segments)):
-            room = devices // (tp * pp)
+            room = min(devices // (tp * pp), MAX_COUNT)
             # The fewest replicas that give each as few rows as all of them would.
             enough = ceil(problem.batch_size / ceil(problem.batch_size / room))
             for replicas in sorted({*_counts(room), enough}):
                 for fsdp in _divisors(replicas):
-                    degrees = Degrees(replicas // fsdp, fsdp, tp, pp)
+                    keys = {"dp": replicas // fsdp, "fsdp": fsdp, "tp": tp, "pp": pp}
                     # A replica without rows is of use only to hold a shard.
-                    useful = replicas <= most_replicas or degrees.dp == 1
-                    if useful and not refusal(problem, {**pinned, **degrees._asdict()}):
-                        yield degrees
-
-
-def pinned_degrees(pinned: Mapping[str, Any]) -> Degrees:
-    return Degrees(*(pinned[key] for key in DEGREES))
+                    useful = replicas <= most_replicas or fsdp == replicas
+                    if useful and not refusal(problem, {**fixed, **keys}):
+                        yield degrees_of(keys)
 
 
 def placements(problem: Problem, degrees: Degrees) -> list[Placement]:
-    """The order of the axes matters only across hosts, or on devices that differ."""
-    matters = problem.cluster.between_hosts is not None or len(problem.fleet.kinds) > 1
+    """One for each distinct order of the axes. The order matters only across hosts, or on unlike devices."""
+    matters = problem.cluster.between_hosts is not None or len(problem.pool.kinds) > 1
     orders: dict[tuple[str, ...], tuple[str, ...]] = {}
-    for axes in AXES if matters else AXES[:1]:
+    for axes in AXIS_ORDERS if matters else AXIS_ORDERS[:1]:
         orders.setdefault(tuple(axis for axis in axes if getattr(degrees, axis) > 1), axes)
     return [problem.placement(degrees, axes) for axes in orders.values()]
 
 
-def zero_choices(problem: Problem, degrees: Degrees, pinned: Mapping[str, Any]) -> list[int]:
-    if "zero" in pinned:
-        return [pinned["zero"]]
+def zero_choices(problem: Problem, degrees: Degrees, fixed: Mapping[str, Any]) -> list[int]:
+    """The one that needs least memory is last."""
+    if "zero" in fixed:
+        return [fixed["zero"]]
     return [0, 1] if degrees.dp > 1 and "zero" not in problem.profile.refusals else [0]
 
 
-def reshard_choices(degrees: Degrees, microbatches: int, pinned: Mapping[str, Any]) -> list[int]:
-    """The leanest first. Weights are kept only to spare later microbatches their gathers."""
-    if "reshard" in pinned:
-        return [pinned["reshard"]]
+def reshard_choices(degrees: Degrees, microbatches: int, fixed: Mapping[str, Any]) -> list[int]:
+    """`reshard=0` only spares later microbatches their all-gathers, so it needs several."""
+    if "reshard" in fixed:
+        return [fixed["reshard"]]
     return [1, 0] if degrees.fsdp > 1 and microbatches > 1 else [1]
 
 
-def microbatch_choices(problem: Problem, rows: int, pinned: Mapping[str, Any]) -> list[int]:
-    if "microbatches" in pinned:
-        return [pinned["microbatches"]]
+def microbatch_choices(problem: Problem, rows: int, fixed: Mapping[str, Any]) -> list[int]:
+    """Counts of microbatches for a replica with `rows`, ascending."""
+    if "microbatches" in fixed:
+        return [fixed["microbatches"]]
     if "microbatches" in problem.profile.refusals:
         return [1]
     most = min(max(1, rows // problem.min_rows), MAX_COUNT)
@@ -75,25 +76,25 @@ def microbatch_choices(problem: Problem, rows: int, pinned: Mapping[str, Any]) -
 
 
 def schedule_choices(
-    problem: Problem, degrees: Degrees, microbatches: int, pinned: Mapping[str, Any]
+    problem: Problem, degrees: Degrees, microbatches: int, fixed: Mapping[str, Any]
 ) -> Iterator[tuple[str, int]]:
-    """Each schedule with its number of stages."""
+    """Each schedule, with its number of stages. On one microbatch, `gpipe` is the same as `1f1b`."""
     pp = degrees.pp
     if pp == 1:
-        yield pinned.get("schedule", "1f1b"), 1
+        yield fixed.get("schedule", "1f1b"), 1
         return
-    unlike = SCHEDULES if microbatches > 1 else ("1f1b", "interleaved")
-    names = [pinned["schedule"]] if "schedule" in pinned else unlike
-    most_stages = len(problem.cuts_for(degrees)) + 1
-    for name, rounds in product(names, (1, *ROUNDS)):
-        if (rounds > 1) == (name == "interleaved") and pp * rounds <= most_stages:
-            yield name, pp * rounds
+    distinct = SCHEDULES if microbatches > 1 else ("1f1b", "interleaved")
+    schedules = [fixed["schedule"]] if "schedule" in fixed else distinct
+    most_stages = len(problem.open_cuts(degrees)) + 1
+    for schedule, stages_per_rank in product(schedules, (1, *INTERLEAVED_STAGES_PER_RANK)):
+        if (stages_per_rank > 1) == (schedule == "interleaved") and pp * stages_per_rank <= most_stages:
+            yield schedule, pp * stages_per_rank
 
 
-def recompute_choices(problem: Problem, pinned: Mapping[str, Any]) -> list[float]:
-    """Ascending. Of the shares that take equally many blocks, the largest."""
-    if "recompute" in pinned:
-        return [pinned["recompute"]]
+def recompute_choices(problem: Problem, fixed: Mapping[str, Any]) -> list[float]:
+    """Shares of the blocks to recompute, ascending. Of those that take equally many blocks, the largest."""
+    if "recompute" in fixed:
+        return [fixed["recompute"]]
     if "recompute" in problem.profile.refusals or not problem.blocks:
         return [0.0]
     shares = (step / _RECOMPUTE_STEPS for step in range(_RECOMPUTE_STEPS + 1))
@@ -101,7 +102,7 @@ def recompute_choices(problem: Problem, pinned: Mapping[str, Any]) -> list[float
 
 
 def _counts(most: int) -> list[int]:
-    """The small ones, the powers of two, and the divisors of `most`."""
+    """Counts up to `most`: the small ones, the powers of two, and its divisors."""
     small = range(1, min(most, _EVERY_COUNT_UP_TO) + 1)
     return sorted({*small, *(2**power for power in range(most.bit_length())), *_divisors(most)})
 

@@ -11,7 +11,7 @@ from shardwise.planning.cost.ranges import Array
 _RANGES = 6000
 """About this many ranges are priced at once. Each cut then moves within a window, which follows it."""
 _LEAST_WINDOW = 7
-_MOVES = 8
+_MOST_WINDOW_MOVES = 8
 
 
 class StageCosts(NamedTuple):
@@ -22,34 +22,36 @@ class StageCosts(NamedTuple):
     overflow: Array
 
 
-Costing = Callable[[Array, Array], StageCosts]
+CostFunction = Callable[[Array, Array], StageCosts]
 """Prices `[starts, stops)`. The first axis of both is the stage."""
 
 
-def place_cuts(open_cuts: Array, segments: int, guess: Array, costing: Costing) -> tuple[int, ...]:
+def place_cuts(open_cuts: Array, segments: int, guess: Array, cost_of: CostFunction) -> tuple[int, ...]:
     """The stages' bounds, from 0 to `segments`. `guess` says roughly before which segment each cut lies."""
     count = len(guess)
     width = min(len(open_cuts) - count + 1, max(_LEAST_WINDOW, isqrt(_RANGES // (count + 1))))
     # Cut `i` takes `open_cuts[i + slack]`. Slacks that never fall keep the cuts apart.
     most_slack = len(open_cuts) - count
     slack = np.maximum.accumulate(np.searchsorted(open_cuts, guess) - np.arange(count))
-    for _ in range(_MOVES):
+    for _ in range(_MOST_WINDOW_MOVES):
         lowest = np.clip(slack - width // 2, 0, most_slack - width + 1)
         places = np.zeros((count + 2, width), dtype=int)
         places[1:-1] = open_cuts[(lowest + np.arange(count))[:, None] + np.arange(width)]
         places[-1] = segments
-        picks = _solve(places, costing)
+        picks = _solve(places, cost_of)
         slack = lowest + picks[1:-1]
-        held_back = (slack == lowest) & (slack > 0) | (slack == lowest + width - 1) & (slack < most_slack)
-        if not held_back.any():
+        at_window_edge = (slack == lowest) & (slack > 0) | (slack == lowest + width - 1) & (
+            slack < most_slack
+        )
+        if not at_window_edge.any():
             break
     return tuple(places[np.arange(count + 2), picks].tolist())
 
 
-def _solve(places: Array, costing: Costing) -> Array:
-    """The best column of each row of `places`."""
+def _solve(places: Array, cost_of: CostFunction) -> Array:
+    """The best column of each row of `places`, whose row `i` lists where stage `i` may start."""
     starts, stops = np.broadcast_arrays(places[:-1, :, None], places[1:, None, :])
-    latency, load, overflow = costing(starts, np.maximum(stops, starts + 1))
+    latency, load, overflow = cost_of(starts, np.maximum(stops, starts + 1))
     overflow = np.where(starts < stops, overflow, np.inf)
     load = np.where(overflow <= _least_largest(overflow), load, np.inf)
     least_load = _least_largest(load)
@@ -72,6 +74,7 @@ def _solve(places: Array, costing: Costing) -> Array:
 
 
 def _least_largest(costs: Array) -> float:
+    """The least largest cost on any path. `costs` is indexed by stage, start and stop."""
     best = np.zeros(costs.shape[1])
     for stage in costs:
         best = np.maximum(best[:, None], stage).min(axis=0)
@@ -79,6 +82,7 @@ def _least_largest(costs: Array) -> float:
 
 
 def _least_sum(costs: Array) -> tuple[float, Array]:
+    """The least sum of costs on any path, and that path."""
     best = np.zeros(costs.shape[1])
     came_from = []
     for stage in costs:

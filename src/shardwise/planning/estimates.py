@@ -2,227 +2,285 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from functools import cache
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwise.planning import candidates
 from shardwise.planning.cost import constants
-from shardwise.planning.cost.memory import stored_bytes
+from shardwise.planning.cost.memory import model_state_bytes, optimizer_state_ratio, zero_degree
 from shardwise.planning.cost.parameters import ParameterBytes
+from shardwise.planning.cost.update import UpdateCosts
 from shardwise.planning.placement import Degrees, Placement
 from shardwise.planning.problem import Candidate, Problem
-from shardwise.planning.stages import SyncCosts
 from shardwise.spec.layout import Layout
 from shardwise.spec.profile import Profile
+from shardwise.spec.schedule import live_microbatches
 
 TIE_MARGIN = 0.03
-_SPLIT_STATISTICS_MARGIN = 0.05
-_KEPT_WEIGHTS_MARGIN = 0.005
-_LAST_RESORT = 1e6
+"""Within this share of a step's time, the simpler layout wins."""
+_KEY_MARGINS = {"dp": 0.005, "zero": 0.005, "microbatches": 0.005, "tp": 0.015, "pp": 0.015, "fsdp": 0.025}
+"""What a layout must gain to be worth having a key that is not at its default."""
 _SCHEDULE_MARGINS = {"1f1b": 0.0, "gpipe": 0.005, "interleaved": 0.01}
+_NO_RESHARD_MARGIN = 0.005
+_BATCH_NORM_MARGIN = 0.05
+_LAST_RESORT = 1e6
 
 
-def handicap(
-    profile: Profile, degrees: Degrees, zero: int, microbatches: int, schedule: str, reshard: int
-) -> float:
-    """The factor on a layout's seconds when layouts are compared.
+def penalty(profile: Profile, layout: Layout) -> float:
+    """The factor on a layout's seconds when layouts are compared, by which the simpler one wins a tie.
 
     BatchNorm sees fewer rows in a replica's share, and fewer still in a microbatch. The first is worth
     a clear gain in speed; the second only makes a model fit.
     """
-    dp, fsdp, tp, pp = degrees
-    margin = 0.005 * ((dp > 1) + zero + (microbatches > 1)) + 0.015 * ((tp > 1) + (pp > 1))
-    margin += 0.025 * (fsdp > 1)
-    factor = 1 + min(margin + _SCHEDULE_MARGINS[schedule], TIE_MARGIN)
-    factor *= 1 + _KEPT_WEIGHTS_MARGIN * (1 - reshard)
+    margin = sum(each for key, each in _KEY_MARGINS.items() if getattr(layout, key) != getattr(Layout, key))
+    factor = 1 + min(margin + _SCHEDULE_MARGINS[layout.schedule], TIE_MARGIN)
+    factor *= 1 + _NO_RESHARD_MARGIN * (1 - layout.reshard)
     if profile.structure.batch_norm:
-        factor *= (1 + _SPLIT_STATISTICS_MARGIN * (dp * fsdp > 1)) * (_LAST_RESORT if microbatches > 1 else 1)
+        factor *= 1 + _BATCH_NORM_MARGIN * (layout.replicas > 1)
+        factor *= _LAST_RESORT if layout.microbatches > 1 else 1
     return factor
 
 
-class Option(NamedTuple):
-    """One way of running some degrees."""
-
-    score: float
-    """Seconds with their handicap. Infinite if it cannot fit."""
-    fullness: float
-    placement: Placement
-    zero: int
-    microbatches: int
-    schedule: str
-    reshard: int
-    stages: int
-    recompute: float
-
-    def candidate(self, problem: Problem) -> Candidate:
-        degrees = self.placement.degrees
-        layout = Layout(*degrees, self.zero, self.microbatches, self.schedule, self.recompute, self.reshard)
-        return problem.candidate(layout, self.placement, self.stages)
-
-
 def least_seconds(problem: Problem, degrees: Degrees) -> float:
-    """Compute in one piece on the fastest devices, what `tp` sends, and the smallest bubble."""
-    rows = -(-problem.batch_size // (degrees.dp * degrees.fsdp))
-    device = problem.fleet.kinds[-1]
-    if len(problem.fleet.kinds) > 1:
-        rows = max(1, problem.batch_size // (degrees.dp * degrees.fsdp))
+    """A lower bound on a step: `(compute + tp's collectives) / pp * (1 + bubble)`.
+
+    Compute is one microbatch on the fastest device. The bubble,
+    `(pp - 1) / (microbatches * stages per rank)`, is that of one row in each microbatch.
+    """
+    rows = -(-problem.batch_size // degrees.replicas)
+    device = problem.pool.kinds[-1]
+    if len(problem.pool.kinds) > 1:
+        rows = max(1, problem.batch_size // degrees.replicas)
     seconds = float(problem.compute.seconds(device, rows, degrees.tp).sum())
-    route = problem.fleet.routes.among(np.arange(degrees.tp)[None])
-    hidden = problem.compute.launch_seconds(device)  # A GPU that waits for its host exchanges for free.
-    seconds += max(float(problem.sizes.exchange_seconds(route, rows, 0).sum()) - hidden, 0)
-    return seconds / degrees.pp * (1 + (degrees.pp - 1) / (rows * candidates.ROUNDS[-1]))
+    route = problem.pool.routes.among(np.arange(degrees.tp)[None])
+    hidden = problem.compute.launch_seconds(device)  # A GPU that waits for its host communicates for free.
+    seconds += max(float(problem.sizes.tp_seconds(route, rows, call_seconds=0).sum()) - hidden, 0)
+    bubble = (degrees.pp - 1) / (rows * candidates.INTERLEAVED_STAGES_PER_RANK[-1])
+    return seconds / degrees.pp * (1 + bubble)
 
 
 def least_fullness(problem: Problem, degrees: Degrees) -> float:
-    """Weights and their optimizer's state alone, on the roomiest devices."""
-    whole = problem.holdings(degrees.tp).whole
-    stored = sum(each[0] for each in stored_bytes(whole, degrees.fsdp, degrees.dp))
-    state = whole.trainable_bytes[0] * (1 + problem.profile.optimizer.state_ratio / degrees.dp) / degrees.fsdp
-    return float((stored + state) / degrees.pp / problem.fleet.limits.max())
+    """A lower bound on fullness: the model's state alone, under `zero`, on the largest device."""
+    state = model_state_bytes(
+        problem.parameter_tables(degrees.tp).total,
+        fsdp=degrees.fsdp,
+        zero_degree=degrees.dp,
+        state_ratio=problem.profile.optimizer.state_ratio,
+    )
+    return float(state.total[0] / degrees.pp / problem.pool.limit_bytes.max())
 
 
-def ladders(problem: Problem, degrees: Degrees, pinned: Mapping[str, Any]) -> Iterator["Ladder"]:
-    shares = candidates.recompute_choices(problem, pinned)
+def recompute_sweeps(
+    problem: Problem, degrees: Degrees, fixed: Mapping[str, Any]
+) -> Iterator["RecomputeSweep"]:
+    """One sweep for each combination of the other keys' choices."""
+    shares = candidates.recompute_choices(problem, fixed)
     for placement in candidates.placements(problem, degrees):
-        counts = candidates.microbatch_choices(problem, placement.most_rows, pinned)
-        for zero in candidates.zero_choices(problem, degrees, pinned):
-            fixed = _Fixed(problem, placement, zero)
+        counts = candidates.microbatch_choices(problem, placement.most_rows, fixed)
+        for zero in candidates.zero_choices(problem, degrees, fixed):
+            step = _StepEstimate(problem, placement, zero)
             for count in counts:
-                for reshard in candidates.reshard_choices(degrees, count, pinned):
-                    varying = _Varying(problem, placement, count, reshard, may_recompute=shares[-1] > 0)
-                    for schedule, stages in candidates.schedule_choices(problem, degrees, count, pinned):
-                        yield Ladder(problem, fixed, varying, schedule, stages, shares)
+                for reshard in candidates.reshard_choices(degrees, count, fixed):
+                    microbatch = _MicrobatchEstimate(
+                        problem, placement, microbatches=count, reshard=reshard, may_recompute=shares[-1] > 0
+                    )
+                    for schedule, stages in candidates.schedule_choices(problem, degrees, count, fixed):
+                        layout = replace(
+                            degrees, zero=zero, microbatches=count, schedule=schedule, reshard=reshard
+                        )
+                        yield RecomputeSweep(
+                            problem, layout, placement, stages, shares, step=step, microbatch=microbatch
+                        )
 
 
-class _Fixed:
-    """What does not depend on the microbatches, for a position with an equal part of the weights."""
+class _StepEstimate:
+    """The costs that do not depend on the microbatches, for a pp rank with `1 / pp` of the parameters."""
 
     def __init__(self, problem: Problem, placement: Placement, zero: int) -> None:
-        self.placement, self.zero = placement, zero
-        dp, fsdp, tp, pp = placement.degrees
-        held = ParameterBytes(*(column / pp for column in problem.holdings(tp).whole))
-        syncing = SyncCosts(problem, placement, zero, placement.dp.bucket_bytes, problem.fleet.kinds[-1])
-        self.reduce_seconds = float(syncing.reduce_seconds(held, np.zeros(1))[0])
-        self.least_reduce_seconds = float(syncing.reduce_seconds(held, np.full(1, np.inf))[0])
-        tail = syncing.update_seconds(held) + syncing.gather_seconds(held)
-        self.tail_seconds = float(tail[0]) + problem.control_seconds(placement.degrees.devices)
-        self.first_adding_seconds = float(syncing.adding_seconds(held, 1)[0])
-        self.adding_seconds = 2 * float(syncing.adding_seconds(held, 2)[0]) - self.first_adding_seconds
+        layout, profile = replace(placement.degrees, zero=zero), problem.profile
+        total = problem.parameter_tables(layout.tp).total
+        parameters = ParameterBytes._make(column / layout.pp for column in total)
+        costs = UpdateCosts(
+            problem.compute,
+            layout,
+            placement.routes,
+            device=problem.pool.kinds[-1],
+            bucket_bytes=placement.routes["dp"].bucket_bytes,
+        )
+        self.reduce_seconds = float(costs.reduce_seconds(parameters, overlap_seconds=np.zeros(1))[0])
+        self.least_reduce_seconds = float(
+            costs.reduce_seconds(parameters, overlap_seconds=np.full(1, np.inf))[0]
+        )
+        tail = costs.update_seconds(parameters) + costs.all_gather_seconds(parameters)
+        self.tail_seconds = float(tail[0]) + problem.control_seconds(layout.devices)
+        self.first_accumulate_seconds = float(costs.accumulate_seconds(parameters, microbatches=1)[0])
+        both_seconds = 2 * float(costs.accumulate_seconds(parameters, microbatches=2)[0])
+        self.later_accumulate_seconds = both_seconds - self.first_accumulate_seconds
 
-        profile = problem.profile
-        self.gradient_bytes = float(held.trainable_bytes[0]) / fsdp
-        ratio = profile.optimizer.state_ratio + profile.keeps_average
-        owners = dp if zero else 1
-        stored = sum(float(each[0]) for each in stored_bytes(held, fsdp, owners))
-        self.state_bytes = stored + self.gradient_bytes * ratio / owners + profile.constant_bytes
-        self.gathered_bytes = float(held.gathered_bytes[0]) * (fsdp > 1)
-        self.room_bytes = max(problem.room_bytes(seat, placement.degrees) for seat in placement.seats)
+        state = model_state_bytes(
+            parameters,
+            fsdp=layout.fsdp,
+            zero_degree=zero_degree(layout),
+            state_ratio=optimizer_state_ratio(profile),
+        )
+        self.gradient_bytes = float(state.gradients[0])
+        self.resident_bytes = float((state.parameters + state.optimizer)[0]) + profile.constant_bytes
+        self.unsharded_bytes = float(parameters.unsharded_bytes[0]) * (layout.fsdp > 1)
+        self.budget_bytes = max(problem.budget_bytes(role, placement.degrees) for role in placement.roles)
 
 
-class _Varying:
-    """One microbatch on an average position. Pairs are without recompute, and with all of it."""
+class _MicrobatchEstimate:
+    """One microbatch's costs on an average pp rank. They are linear in the share that is recomputed."""
 
     def __init__(
-        self, problem: Problem, placement: Placement, count: int, reshard: int, *, may_recompute: bool
+        self, problem: Problem, placement: Placement, *, microbatches: int, reshard: int, may_recompute: bool
     ) -> None:
-        self.asked, self.reshard = count, reshard
-        self.count = problem.microbatches(placement.most_rows, count)
+        self._problem, self._placement, self._reshard = problem, placement, reshard
+        self._all_blocks = tuple(problem.blocks) if may_recompute else ()
+        self.count = problem.filled_microbatches(placement.most_rows, microbatches)
         degrees = placement.degrees
-        ends = ((), tuple(problem.blocks) if may_recompute else ())
-        # Most options are ruled out by memory, or never recompute, so times are worked out on demand.
-        self.seconds = cache(lambda end: self._position_seconds(problem, placement, ends[end]))
-        seat = min(placement.seats, key=lambda each: each.rows)
-        activations = [problem.activations(degrees, seat, count, recomputed, reshard) for recomputed in ends]
-        self.saved_bytes = [each.saved.total / degrees.pp for each in activations]
-        self.rise_bytes = activations[0].whole_rise_bytes
+        role = min(placement.roles, key=lambda each: each.rows)
+        plain, recomputing = (
+            problem.activations(degrees, role, microbatches=microbatches, recomputed=blocks, reshard=reshard)
+            for blocks in ((), self._all_blocks)
+        )
+        self._plain_bytes = plain.saved.total / degrees.pp
+        self._recomputing_bytes = recomputing.saved.total / degrees.pp
+        self.transient_bytes = plain.transient_bytes
         self.message_seconds = 0.0
         if degrees.pp > 1:
-            entries = problem.sizes.entry.at(placement.most_rows / self.count)[problem.cuts_for(degrees)]
+            entries = problem.sizes.entry.at(placement.most_rows / self.count)[problem.open_cuts(degrees)]
             typical = np.partition(entries, degrees.pp - 2)[degrees.pp - 2]
-            self.message_seconds = float(placement.hops[1].seconds("send", typical))
+            self.message_seconds = float(placement.pipeline_routes[1].seconds("send", typical))
 
-    def _position_seconds(self, problem: Problem, placement: Placement, recomputed: tuple[int, ...]) -> float:
+    def saved_bytes(self, recompute: float) -> float:
+        return self._plain_bytes + recompute * (self._recomputing_bytes - self._plain_bytes)
+
+    def seconds(self, recompute: float) -> float:
+        if not recompute:
+            return self._plain_seconds
+        return self._plain_seconds + recompute * (self._recomputing_seconds - self._plain_seconds)
+
+    # Most options are ruled out by memory, or never recompute, so times are worked out on demand.
+    @cached_property
+    def _plain_seconds(self) -> float:
+        return self._balanced_seconds(())
+
+    @cached_property
+    def _recomputing_seconds(self) -> float:
+        return self._balanced_seconds(self._all_blocks)
+
+    def _balanced_seconds(self, recomputed: tuple[int, ...]) -> float:
+        """A stage's forward and backward, if each pp rank's part of the model suits its speed."""
+        placement = self._placement
         pp = placement.degrees.pp
         passes = [
-            problem.passes(placement, seat, self.count, recomputed, self.reshard) for seat in placement.seats
+            self._problem.passes(
+                placement, role, microbatches=self.count, recomputed=recomputed, reshard=self._reshard
+            )
+            for role in placement.roles
         ]
         if len(passes) == 1:
-            return max(passes[0].whole_seconds / pp, passes[0].bottleneck_seconds(pp))
-        masks = placement.seats.values()
+            return max(passes[0].total_seconds / pp, passes[0].bottleneck_seconds(pp))
+        masks = placement.roles.values()
         slowest = np.max(
-            [each.whole_seconds * mask for each, mask in zip(passes, masks, strict=True)], axis=0
+            [each.total_seconds * mask for each, mask in zip(passes, masks, strict=True)], axis=0
         )
         return 1 / float((1 / np.maximum(slowest, 1e-12)).sum())
 
 
-class Ladder:
-    """Options that differ only in how much they recompute."""
+class Estimate(NamedTuple):
+    """The estimated cost of a sweep's layout at one value of `recompute`."""
+
+    score: float
+    """Seconds, times the penalty. Infinite if it cannot fit."""
+    fullness: float
+    recompute: float
+
+    @property
+    def standing(self) -> tuple[float, float]:
+        """Lower is better."""
+        return self.score, self.fullness
+
+
+class RecomputeSweep:
+    """A layout with every key chosen but `recompute`, which takes each of `shares`."""
 
     def __init__(
         self,
         problem: Problem,
-        fixed: _Fixed,
-        varying: _Varying,
-        schedule: str,
+        layout: Layout,
+        placement: Placement,
         stages: int,
         shares: list[float],
+        *,
+        step: _StepEstimate,
+        microbatch: _MicrobatchEstimate,
     ) -> None:
-        self._fixed, self._varying = fixed, varying
-        self._schedule, self._stages, self._shares = schedule, stages, shares
-        self._problem = problem
-        self._waits_for_messages = problem.cluster.devices[0].kind == "cuda"
+        self.layout, self.stages, self.shares = layout, stages, shares
+        self._problem, self._placement = problem, placement
+        self._step, self._microbatch = step, microbatch
+        self._penalty = penalty(problem.profile, layout)
         self.best = self._best()
 
-    def _best(self) -> Option:
+    def candidate(self, recompute: float) -> Candidate:
+        layout = replace(self.layout, recompute=recompute)
+        return self._problem.candidate(layout, self._placement, self.stages)
+
+    def after(self, estimate: Estimate) -> Estimate | None:
+        """The estimate for the next larger share, if there is one."""
+        return next((self._estimate(share) for share in self.shares if share > estimate.recompute), None)
+
+    def _best(self) -> Estimate:
         """The least recompute that fits, or less than that where uneven stages may make up for it."""
-        shares, plain = self._shares, self.option(self._shares[0])
+        shares, plain = self.shares, self._estimate(self.shares[0])
         if plain.fullness <= 1:
             return plain
-        fitting = min(bisect_left(shares, True, key=lambda x: self._fullness(x)[0] <= 1), len(shares) - 1)
-        others = map(self.option, shares[max(fitting - 1, 1) : fitting + 1])
-        return min([plain, *others], key=lambda each: each[:2])
+        fitting = min(bisect_left(shares, True, key=lambda x: self._fullness(x) <= 1), len(shares) - 1)
+        others = map(self._estimate, shares[max(fitting - 1, 1) : fitting + 1])
+        return min([plain, *others], key=lambda each: each.standing)
 
-    def after(self, option: Option) -> Option | None:
-        return next((self.option(share) for share in self._shares if share > option.recompute), None)
+    def _estimate(self, recompute: float) -> Estimate:
+        fullness = self._fullness(recompute)
+        may_fit = fullness <= 1 if self.layout.pp == 1 else self._fits_with_uneven_stages(recompute)
+        score = self._seconds(recompute) * max(fullness, 1) * self._penalty if may_fit else np.inf
+        return Estimate(score, fullness, recompute)
 
-    def option(self, share: float) -> Option:
-        fixed, (fullness, is_hopeless) = self._fixed, self._fullness(share)
-        settings = fixed.zero, self._varying.asked, self._schedule, self._varying.reshard
-        score = np.inf
-        if not is_hopeless:
-            factor = handicap(self._problem.profile, fixed.placement.degrees, *settings)
-            score = self._seconds(share) * max(fullness, 1) * factor
-        return Option(score, fullness, fixed.placement, *settings, self._stages, share)
+    def _seconds(self, recompute: float) -> float:
+        """`(microbatches + bubble) * stage`, then the update, and the `dp` reduction that backward leaves."""
+        step, microbatch = self._step, self._microbatch
+        pp, count = self.layout.pp, microbatch.count
+        stages_per_rank = self.stages // pp
+        each = microbatch.seconds(recompute)
+        each += 2 * stages_per_rank * (constants.ACTION_SECONDS + constants.MESSAGE_SECONDS * (pp > 1))
+        if self._problem.cluster.devices[0].kind == "cuda":  # A GPU waits out each transfer.
+            each += microbatch.message_seconds * stages_per_rank * (2 if pp > 2 else 1)
+        seconds = max(count + (pp - 1) / stages_per_rank, pp + (count - 1) / stages_per_rank) * each
+        accumulating = step.first_accumulate_seconds + (count - 1) * step.later_accumulate_seconds
+        seconds += accumulating + step.tail_seconds
+        return seconds + max(step.reduce_seconds - each, step.least_reduce_seconds)
 
-    def _seconds(self, share: float) -> float:
-        fixed, varying = self._fixed, self._varying
-        pp, count = fixed.placement.degrees.pp, varying.count
-        rounds = self._stages // pp
-        each = _between([varying.seconds(0), varying.seconds(1)], share) if share else varying.seconds(0)
-        each += 2 * rounds * (constants.ACTION_SECONDS + constants.MESSAGE_SECONDS * (pp > 1))
-        if self._waits_for_messages:
-            each += varying.message_seconds * rounds * (2 if pp > 2 else 1)
-        seconds = max(count + (pp - 1) / rounds, pp + (count - 1) / rounds) * each
-        seconds += fixed.first_adding_seconds + (count - 1) * fixed.adding_seconds + fixed.tail_seconds
-        return seconds + max(fixed.reduce_seconds - each, fixed.least_reduce_seconds)
+    def _fullness(self, recompute: float) -> float:
+        """Resident state, gradients and live activations, on pp rank 0, which keeps the most activations."""
+        step, saved = self._step, self._microbatch.saved_bytes(recompute)
+        gradients = step.gradient_bytes if self._microbatch.count > 1 or self.layout.replicas > 1 else 0.0
+        activations = max(self._live_microbatches * saved, saved + self._microbatch.transient_bytes)
+        return (self._resident_bytes + max(gradients + activations, step.gradient_bytes)) / step.budget_bytes
 
-    def _fullness(self, share: float) -> tuple[float, bool]:
-        """Also whether no placing of the cuts could make it fit."""
-        fixed, varying = self._fixed, self._varying
-        (dp, fsdp, _, pp), count = fixed.placement.degrees, varying.count
-        saved = _between(varying.saved_bytes, share)
-        live = min(pp, count) if self._schedule == "1f1b" or pp == 1 else count
-        gradients = fixed.gradient_bytes if count > 1 or dp * fsdp > 1 else 0.0
-        passing = max(gradients + max(live * saved, saved + varying.rise_bytes), fixed.gradient_bytes)
-        state_bytes = fixed.state_bytes + fixed.gathered_bytes * (1 - varying.reshard)
-        fullness = (state_bytes + passing) / fixed.room_bytes
-        # Uneven stages can make room, at a cost in time, down to about the mean of all positions.
-        mean_live = (live + 1) / 2 if self._schedule == "1f1b" else live
-        least = state_bytes + max(mean_live * saved / 2, fixed.gradient_bytes)
-        return fullness, fullness > 1 if pp == 1 else least > fixed.room_bytes
+    def _fits_with_uneven_stages(self, recompute: float) -> bool:
+        """Moving the cuts can make room, at a cost in time, down to about the mean of all pp ranks."""
+        live, step = self._live_microbatches, self._step
+        mean_live = (live + 1) / 2 if self.layout.schedule == "1f1b" else live
+        activations = mean_live * self._microbatch.saved_bytes(recompute) / 2
+        return self._resident_bytes + max(activations, step.gradient_bytes) <= step.budget_bytes
 
+    @property
+    def _live_microbatches(self) -> int:
+        return live_microbatches(self.layout.schedule, self.layout.pp, self._microbatch.count, pp_rank=0)
 
-def _between(ends: list[float], share: float) -> float:
-    return ends[0] + share * (ends[1] - ends[0])
+    @property
+    def _resident_bytes(self) -> float:
+        return self._step.resident_bytes + self._step.unsharded_bytes * (1 - self.layout.reshard)

@@ -1,15 +1,18 @@
 """Why a layout was chosen, with the deciding figures, and what else a user should know of it."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.planning.cost.communication import Route
 from shardwise.planning.cost.compute import peak_flops
 from shardwise.planning.cost.parameters import ParameterBytes
+from shardwise.planning.cost.ranges import Array
 from shardwise.planning.estimates import TIE_MARGIN
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
+from shardwise.spec.plan import fullest
 from shardwise.spec.precision import POLICIES
 from shardwise.spec.quantities import counted, format_bytes, format_seconds
 from shardwise.spec.rows import split_rows
@@ -19,9 +22,17 @@ _SHOWN_SHARES = 8
 _WORTH_A_NOTE = 1.1
 
 
+class _Traffic(NamedTuple):
+    """What a device sends in a step over one route."""
+
+    sent_bytes: float
+    what: str
+    route: Route
+
+
 def reasons(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[str]:
-    """Compares with the runner-up, with plain data parallelism and with one device."""
-    fitting = [each for each in others if each.fits and _degrees(each) != _degrees(chosen)]
+    """Why `chosen` wins: against the runner-up, plain data parallelism and one device."""
+    fitting = [each for each in others if each.fits and each.degrees != chosen.degrees]
     data_parallel = [each for each in others if each.layout.dp == each.layout.devices > 1]
     widest = max(data_parallel, key=lambda each: (each.layout.dp, each.fits, -each.layout.zero), default=None)
     single = next((each for each in others if each.layout.devices == 1), None)
@@ -31,36 +42,37 @@ def reasons(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[
             yield (
                 f"One device is faster: a whole step takes {format_seconds(chosen.seconds)} there, and "
                 f"{format_seconds(best.seconds)} under the best split, {best.layout}, "
-                f"which {_losses(problem, best)}."
+                f"which {_overheads(problem, best)}."
             )
             fitting = []
     for rival in dict.fromkeys(each for each in (*fitting[:1], widest, single) if each):
         yield _comparison(problem, chosen, rival)
     if len(problem.cluster.devices) == 1:
         yield "There is one device, so there is nothing to split over."
-    yield from settings(problem, chosen)
+    yield from own_figures(problem, chosen)
 
 
-def settings(problem: Problem, chosen: Priced) -> Iterator[str]:
+def own_figures(problem: Problem, chosen: Priced) -> Iterator[str]:
     """What the layout's own figures say, with nothing to compare them to."""
     layout = chosen.layout
     if layout.devices > 1:
         computing = format_seconds(chosen.time.compute_seconds)
-        yield f"In a step, {layout} computes for {computing}, {_losses(problem, chosen)}."
+        yield f"In a step, {layout} computes for {computing}, {_overheads(problem, chosen)}."
     if not chosen.fits:
-        yield f"{layout} does not fit: it {_need(chosen)}."
+        yield f"{layout} does not fit: it {_memory_needed(chosen)}."
     elif chosen.candidate.recomputed:
         recomputed = f"{len(chosen.candidate.recomputed)} of {len(problem.blocks)} blocks"
-        yield f"Recomputing {recomputed} trades time for memory: the layout {_need(chosen)}."
+        yield f"Recomputing {recomputed} trades time for memory: the layout {_memory_needed(chosen)}."
     if chosen.fits and layout.fsdp > 1 and not layout.reshard:
-        yield f"reshard=0 gathers the weights once a step, and keeps them: the layout {_need(chosen)}."
+        needed = _memory_needed(chosen)
+        yield f"reshard=0 gathers the weights once a step, and keeps them: the layout {needed}."
 
 
 def _comparison(problem: Problem, chosen: Priced, rival: Priced) -> str:
     name = "one device" if rival.layout.devices == 1 else str(rival.layout)
     if not rival.fits:
         subject = "The model does not fit one device" if rival.layout.devices == 1 else f"{name} does not fit"
-        return f"{subject}: at best it {_need(rival)}."
+        return f"{subject}: at best it {_memory_needed(rival)}."
     times = f"{format_seconds(chosen.seconds)} a step against {format_seconds(rival.seconds)}"
     ratio = rival.seconds / chosen.seconds
     if ratio * (1 + TIE_MARGIN) < 1:
@@ -70,69 +82,74 @@ def _comparison(problem: Problem, chosen: Priced, rival: Priced) -> str:
     lead = f"{ratio:.2f}x faster than" if ratio >= 1.01 else "as fast as"
     if rival.layout.devices == 1:
         return f"{chosen.layout} is {lead} {name}: {times}."
-    return f"{chosen.layout} is {lead} {name} ({times}), which {_losses(problem, rival)}."
+    return f"{chosen.layout} is {lead} {name} ({times}), which {_overheads(problem, rival)}."
 
 
-def _losses(problem: Problem, priced: Priced) -> str:
+def _overheads(problem: Problem, priced: Priced) -> str:
+    """A clause on the time that is not compute."""
     time = priced.time
-    sent = sorted(_traffic(problem, priced), key=lambda each: -each[0])
+    most = max(_traffic(problem, priced), key=lambda each: each.sent_bytes, default=None)
     found = f"waits {format_seconds(time.communication_seconds)} for communication"
-    if sent and sent[0][0] > 0:
-        size, what, route = sent[0]
-        found += f" (each device sends {format_bytes(size)} of {what} a step{_over(route)})"
+    if most and most.sent_bytes > 0:
+        sent = f"{format_bytes(most.sent_bytes)} of {most.what}"
+        found += f" (each device sends {sent} a step{_at_rate(most.route)})"
     if priced.layout.pp > 1:
         found += f", idles {format_seconds(time.bubble_seconds)} in the pipeline's bubble"
     return f"{found} and updates for {format_seconds(time.update_seconds)}"
 
 
-def _traffic(problem: Problem, priced: Priced) -> Iterator[tuple[float, str, Route]]:
+def _traffic(problem: Problem, priced: Priced) -> Iterator[_Traffic]:
     """What the busiest device sends in a step along each axis."""
     layout, placement = priced.layout, priced.candidate.placement
-    count = problem.microbatches(placement.most_rows, layout.microbatches)
-    held = ParameterBytes._make(column.reshape(-1, layout.pp).sum(axis=0).max() for column in priced.held)
-    gradients = held.trainable_bytes
+    routes, count = placement.routes, problem.filled_microbatches(placement.most_rows, layout.microbatches)
+    rows = placement.most_rows / count
+
+    def busiest(by_stage: Array) -> Array:
+        return np.asarray(by_stage.reshape(-1, layout.pp).sum(axis=0).max())
+
+    parameters = ParameterBytes._make(map(busiest, priced.parameters))
     if layout.dp > 1:
-        yield float(placement.dp.wire_bytes("all_reduce", gradients / layout.fsdp)), "gradients", placement.dp
+        sent = routes["dp"].wire_bytes("all_reduce", parameters.trainable_bytes / layout.fsdp)
+        yield _Traffic(float(sent), "gradients", routes["dp"])
     if layout.fsdp > 1:
-        holdings = problem.holdings(layout.tp)
-        gathers = count * (1 + (holdings.backward_gathers & ~holdings.kept))
-        gathered = (holdings.unit_bytes * gathers).sum() / layout.pp + held.loose_bytes
-        scattered = count * holdings.unit_trainable_bytes.sum() / layout.pp + held.loose_trainable_bytes
-        moved = (gathered if layout.reshard else held.gathered_bytes) + scattered
-        yield float(placement.fsdp.wire_bytes("all_gather", moved)), "weights and gradients", placement.fsdp
+        tables = problem.parameter_tables(layout.tp)
+        all_gathers = count * (1 + (tables.backward_reads & ~tables.kept))
+        gathered = (tables.unit_bytes * all_gathers).sum() / layout.pp + parameters.root_bytes
+        scattered = count * tables.unit_trainable_bytes.sum() / layout.pp + parameters.root_trainable_bytes
+        moved = (gathered if layout.reshard else parameters.unsharded_bytes) + scattered
+        sent = routes["fsdp"].wire_bytes("all_gather", moved)
+        yield _Traffic(float(sent), "weights and gradients", routes["fsdp"])
     if layout.tp > 1:
-        each = problem.sizes.exchange_wire_bytes(placement.tp, placement.most_rows / count)
-        yield count * each / layout.pp, "activations", placement.tp
+        each = problem.sizes.tp_wire_bytes(routes["tp"], rows)
+        yield _Traffic(count * each / layout.pp, "activations", routes["tp"])
     if layout.pp > 1:
-        rows, bounds = placement.most_rows / count, np.array(priced.bounds)
+        bounds = np.array(priced.bounds)
         sent = problem.sizes.entry.at(rows)[bounds[1:]] + problem.sizes.entry_gradient.at(rows)[bounds[:-1]]
-        yield count * float(sent.reshape(-1, layout.pp).sum(axis=0).max()), "activations", placement.hops[1]
-        yield float(held.tied_bytes) / layout.fsdp, "tied weights' gradients", placement.ends
+        yield _Traffic(count * float(busiest(sent)), "activations", placement.pipeline_routes[1])
+        tied_bytes = float(parameters.tied_bytes) / layout.fsdp
+        yield _Traffic(tied_bytes, "tied weights' gradients", placement.tied_route)
 
 
-def _over(route: Route) -> str:
+def _at_rate(route: Route) -> str:
     seconds = float(route.seconds("send", np.array(_RATE_BYTES)))
     return f" at {format_bytes(_RATE_BYTES / seconds)}/s" if seconds else ""
 
 
-def _need(priced: Priced) -> str:
-    fullest = max(priced.memory, key=lambda device: device.peak_bytes / device.limit_bytes)
-    return f"needs {format_bytes(fullest.peak_bytes)} a device, of {format_bytes(fullest.limit_bytes)}"
-
-
-def _degrees(priced: Priced) -> tuple[int, ...]:
-    return priced.candidate.placement.degrees
+def _memory_needed(priced: Priced) -> str:
+    device = fullest(priced.memory)
+    return f"needs {format_bytes(device.peak_bytes)} a device, of {format_bytes(device.limit_bytes)}"
 
 
 def notes(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[str]:
+    """What else the user should know: changed results, keys without effect, and assumptions."""
     profile, layout = problem.profile, chosen.layout
     for name in dict.fromkeys(
-        each.name for each in problem.fleet.kinds if not peak_flops(each, profile.precision)
+        each.name for each in problem.pool.kinds if not peak_flops(each, profile.precision)
     ):
         half = POLICIES[profile.precision].half
         other = "fp16" if half == "bf16" else "fp32"
         yield f'{name} lacks {half}, so it is priced at its fp32 rate. Use precision="{other}".'
-    yield from _rows(problem, chosen)
+    yield from _notes_on_rows(problem, chosen)
     yield from profile.notes
     if layout.tp > 1:
         yield from profile.tensor_split.notes
@@ -144,15 +161,15 @@ def notes(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[st
         yield f"schedule={layout.schedule} has no effect without pp."
     if idle := len(problem.cluster.devices) - layout.devices:
         yield f"{idle:,} of {len(problem.cluster.devices):,} devices {'is' if idle == 1 else 'are'} idle."
-    yield from _all_cores(problem, chosen, others)
+    yield from _note_on_all_cores(problem, chosen, others)
     yield from problem.cluster.assumptions
 
 
-def _rows(problem: Problem, chosen: Priced) -> Iterator[str]:
+def _notes_on_rows(problem: Problem, chosen: Priced) -> Iterator[str]:
     layout, shares, batch_size = chosen.layout, chosen.candidate.placement.shares, problem.batch_size
     rows = split_rows(batch_size, shares, problem.min_rows)
     if problem.profile.structure.batch_norm and (layout.replicas > 1 or layout.microbatches > 1):
-        fewest = min(each // problem.microbatches(each, layout.microbatches) for each in rows if each)
+        fewest = min(each // problem.filled_microbatches(each, layout.microbatches) for each in rows if each)
         yield (
             f"BatchNorm takes its statistics over {counted(fewest, 'row')} at a time, not over "
             f"the batch's {batch_size}, so the result differs from one device's."
@@ -162,11 +179,11 @@ def _rows(problem: Problem, chosen: Priced) -> Iterator[str]:
         yield f"The devices differ in speed, so the replicas take uneven shares of the batch: {listed} rows."
     if empty := rows.count(0):
         yield f"A batch of {batch_size} leaves {empty} of the {layout.replicas} replicas without rows."
-    if (used := problem.microbatches(max(rows), layout.microbatches)) < layout.microbatches:
+    if (used := problem.filled_microbatches(max(rows), layout.microbatches)) < layout.microbatches:
         yield f"A replica's rows fill only {used} of the {layout.microbatches} microbatches."
 
 
-def _all_cores(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[str]:
+def _note_on_all_cores(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[str]:
     timings = problem.profile.timings
     single = next((each for each in (chosen, *others) if each.layout.devices == 1 and each.fits), None)
     if timings and single and len(problem.cluster.devices) > 1:

@@ -8,9 +8,10 @@ from typing import Any
 from shardwise.errors import NoFitError
 from shardwise.hardware.resize import resized
 from shardwise.planning.cost.compute import peak_flops
-from shardwise.planning.leanest import leanest
+from shardwise.planning.least_memory import least_memory
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
+from shardwise.spec.plan import fullest
 from shardwise.spec.profile import ByRows, Profile, Work
 from shardwise.spec.quantities import counted, format_bytes
 
@@ -20,59 +21,61 @@ _HALF_PRECISION_SHARE = 0.7
 """What autocast is taken to leave of activations. Norms, losses and residual sums stay in 32 bits."""
 
 
-def no_fit_error(problem: Problem, pinned: Mapping[str, Any], nearest: Priced) -> NoFitError:
-    fullest = max(nearest.memory, key=lambda device: device.peak_bytes / device.limit_bytes)
+def no_fit_error(problem: Problem, fixed: Mapping[str, Any], nearest: Priced) -> NoFitError:
+    """The error for a problem that nothing fits. Its remedies are found by planning again."""
+    device = fullest(nearest.memory)
     parts = (
-        (fullest.weight_bytes, "weights"),
-        (fullest.gradient_bytes, "gradients"),
-        (fullest.optimizer_bytes, "optimizer state"),
-        (fullest.activation_bytes, "activations"),
-        (fullest.buffer_bytes + fullest.reserve_bytes, "buffers and reserve"),
+        (device.weight_bytes, "weights"),
+        (device.gradient_bytes, "gradients"),
+        (device.optimizer_bytes, "optimizer state"),
+        (device.activation_bytes, "activations"),
+        (device.buffer_bytes + device.reserve_bytes, "buffers and reserve"),
     )
     changes = [
-        *_fewer_rows(problem, pinned),
-        *_half_precision(problem, pinned),
-        *_more_devices(problem, pinned),
+        *_fewer_rows(problem, fixed),
+        *_half_precision(problem, fixed),
+        *_more_devices(problem, fixed),
     ]
     room = "a memory_limit of" if problem.limit_bytes else "devices with"
-    changes.append(f"{room} {format_bytes(fullest.peak_bytes * 1.005)}")
+    changes.append(f"{room} {format_bytes(device.peak_bytes * 1.005)}")
     return NoFitError(
         f"Nothing fits {problem.cluster.name}. The nearest, {nearest.layout}, needs "
-        f"{format_bytes(fullest.peak_bytes)} a device, which is "
-        f"{format_bytes(fullest.peak_bytes - fullest.limit_bytes)} over the limit of "
-        f"{format_bytes(fullest.limit_bytes)} "
+        f"{format_bytes(device.peak_bytes)} a device, which is "
+        f"{format_bytes(device.peak_bytes - device.limit_bytes)} over the limit of "
+        f"{format_bytes(device.limit_bytes)} "
         f"({', '.join(f'{format_bytes(size)} of {what}' for size, what in parts if size)}). "
         f"It would fit with {', or with '.join(changes)}."
     )
 
 
-def _fits(problem: Problem, pinned: Mapping[str, Any], **changes: Any) -> bool:
+def _fits(problem: Problem, fixed: Mapping[str, Any], **changes: Any) -> bool:
     given = {name: getattr(problem, name) for name in ("profile", "cluster", "batch_size", "limit_bytes")}
-    return leanest(Problem(**given | changes), pinned).fits
+    return least_memory(Problem(**given | changes), fixed).fits
 
 
-def _fewer_rows(problem: Problem, pinned: Mapping[str, Any]) -> Iterator[str]:
+def _fewer_rows(problem: Problem, fixed: Mapping[str, Any]) -> Iterator[str]:
+    """About the largest batch that fits."""
     low, high = problem.min_rows, problem.batch_size
-    if low >= high or not _fits(problem, pinned, batch_size=low):
+    if low >= high or not _fits(problem, fixed, batch_size=low):
         return
     while high - low > max(1, low // 16):
         middle = max(low + 1, round((low * high) ** 0.5))
-        low, high = (middle, high) if _fits(problem, pinned, batch_size=middle) else (low, middle)
+        low, high = (middle, high) if _fits(problem, fixed, batch_size=middle) else (low, middle)
     yield f"a batch of {counted(low, 'row')}"
 
 
-def _half_precision(problem: Problem, pinned: Mapping[str, Any]) -> Iterator[str]:
+def _half_precision(problem: Problem, fixed: Mapping[str, Any]) -> Iterator[str]:
     profile = problem.profile
-    if profile.precision == "fp32" and _fits(problem, pinned, profile=_with_half_activations(profile)):
-        name = "bf16" if all(peak_flops(device, "bf16") for device in problem.fleet.kinds) else "fp16"
+    if profile.precision == "fp32" and _fits(problem, fixed, profile=_with_half_activations(profile)):
+        name = "bf16" if all(peak_flops(device, "bf16") for device in problem.pool.kinds) else "fp16"
         yield f'precision="{name}", by a rough estimate'
 
 
-def _more_devices(problem: Problem, pinned: Mapping[str, Any]) -> Iterator[str]:
-    """A few devices are added one by one; many, by whole hosts."""
+def _more_devices(problem: Problem, fixed: Mapping[str, Any]) -> Iterator[str]:
+    """The fewest devices that fit: counted one by one if they are few, or else by whole hosts."""
 
     def fits(devices: int) -> bool:
-        return _fits(problem, pinned, cluster=resized(problem.cluster, devices))
+        return _fits(problem, fixed, cluster=resized(problem.cluster, devices))
 
     low = len(problem.cluster.devices)
     high, most = 2 * low, max(min(_MOST_DEVICES, 64 * low), 2 * low)
@@ -87,7 +90,7 @@ def _more_devices(problem: Problem, pinned: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _with_half_activations(profile: Profile) -> Profile:
-    """Autocast also saves a 16-bit copy of each unit's weights."""
+    """An fp32 profile, roughly as under autocast: smaller activations, and the weights' 16-bit copies."""
     copies = [0.0] * len(profile.segments)
     for parameter in profile.structure.parameters:
         for segment in parameter.segments:

@@ -1,39 +1,45 @@
-"""Which devices a layout puts where: each replica's rows, and the route of each axis."""
+"""A layout's mesh on a cluster's devices: each replica's rows, and the links that each axis uses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, NewType
 
 import numpy as np
 
 from shardwise.planning.cost.communication import Route, Routes
 from shardwise.planning.cost.ranges import Array
 from shardwise.spec.cluster import Cluster, Device
-from shardwise.spec.mesh import MeshCoordinate
+from shardwise.spec.layout import BATCH_AXES, DEGREES, Layout
+from shardwise.spec.mesh import Mesh
 from shardwise.spec.rows import split_rows
 
+Degrees = NewType("Degrees", Layout)
+"""A layout that stands for its mesh's shape alone: every key but the degrees is at its default."""
 
-class Degrees(NamedTuple):
-    dp: int = 1
-    fsdp: int = 1
-    tp: int = 1
-    pp: int = 1
 
-    @property
-    def devices(self) -> int:
-        return self.dp * self.fsdp * self.tp * self.pp
+def degrees_of(keys: Mapping[str, Any]) -> Degrees:
+    """The degrees among some layout keys. One that is not named is 1."""
+    return Degrees(Layout(**{axis: keys[axis] for axis in DEGREES if axis in keys}))
+
+
+def degree_keys(layout: Layout) -> dict[str, int]:
+    return {axis: getattr(layout, axis) for axis in DEGREES}
 
 
 class DeviceRole(NamedTuple):
-    """The `tp` ranks of one replica at one position. They wait for their slowest."""
+    """All that tells one rank's costs from another's in the same stage.
+
+    The `tp` ranks of a replica wait for each other, so they share the role of their slowest device.
+    """
 
     device: Device
     limit_bytes: int
     rows: int
+    """Its replica's, in one step."""
 
 
-class Fleet:
-    """A cluster's devices, sorted into kinds. `speed` rates a device on the model at hand."""
+class DevicePool:
+    """A cluster's distinct devices (`kinds`), slowest first. `speed` rates a device on the model at hand."""
 
     def __init__(self, cluster: Cluster, speed: Callable[[Device], float], limit_bytes: int | None) -> None:
         distinct = {id(device): device for device in cluster.devices}
@@ -41,78 +47,74 @@ class Fleet:
         numbers = {key: self.kinds.index(device) for key, device in distinct.items()}
         self.kind_of_rank = np.array([numbers[id(device)] for device in cluster.devices])
         self.speeds = np.array([speed(device) for device in self.kinds])
-        self.limits = np.array([limit_bytes or device.memory_bytes for device in self.kinds])
+        self.limit_bytes = np.array([limit_bytes or device.memory_bytes for device in self.kinds])
         self.routes = Routes(cluster)
 
 
 class Placement:
+    """Some degrees in one order of the axes. Without `shares`, replicas get rows by their speed."""
+
     def __init__(
         self,
-        fleet: Fleet,
+        pool: DevicePool,
         degrees: Degrees,
         axes: tuple[str, ...],
-        rows: tuple[int, int],
+        *,
+        batch_size: int,
+        min_rows: int,
         shares: tuple[float, ...] | None = None,
     ) -> None:
-        """`rows` are the batch's, and the fewest that a replica can take."""
         self.degrees = degrees
         self.axes = axes
-        self._routes = fleet.routes
-        ranks = np.arange(degrees.devices).reshape([getattr(degrees, axis) for axis in axes])
-        self._ranks = ranks.transpose([axes.index(axis) for axis in MeshCoordinate._fields])
-        kinds = fleet.kind_of_rank[self._ranks].reshape(degrees.pp, -1, degrees.tp)
-        slowest = kinds.min(axis=2)
-        self.shares = shares or _shares(fleet.speeds[slowest])
-        self.seats: dict[DeviceRole, Array] = {}
-        """Each distinct seat, with a mask of the positions that have it."""
-        if len(fleet.kinds) == 1 and shares is None:
-            working = min(len(self.shares), max(1, rows[0] // rows[1]))
-            seat = DeviceRole(fleet.kinds[0], int(fleet.limits[0]), -(-rows[0] // working))
-            self.seats[seat] = np.ones(degrees.pp, dtype=bool)
+        self._routes = pool.routes
+        self._mesh = Mesh(degrees, axes)
+        ranks = self._mesh.group_array("pp", *BATCH_AXES).reshape(-1, degrees.pp, degrees.replicas)
+        kinds = pool.kind_of_rank[ranks]
+        slowest = kinds.min(axis=0)
+        self.shares = shares or _shares_by_speed(pool.speeds[slowest])
+        self.roles: dict[DeviceRole, Array] = {}
+        """Each distinct role, with a mask of the pp ranks that have it."""
+        if len(pool.kinds) == 1 and shares is None:
+            working = min(len(self.shares), max(1, batch_size // min_rows))
+            role = DeviceRole(pool.kinds[0], int(pool.limit_bytes[0]), rows=-(-batch_size // working))
+            self.roles[role] = np.ones(degrees.pp, dtype=bool)
             return
-        by_replica = np.maximum(split_rows(rows[0], self.shares, rows[1]), min(rows))
-        limits = fleet.limits[kinds].min(axis=2)
+        rows = np.maximum(split_rows(batch_size, self.shares, min_rows), min(batch_size, min_rows))
+        limits = pool.limit_bytes[kinds].min(axis=0)
         for kind, limit in sorted(set(zip(slowest.ravel().tolist(), limits.ravel().tolist(), strict=True))):
             alike = (slowest == kind) & (limits == limit)
-            most_rows = int(by_replica[alike.any(axis=0)].max())
-            self.seats[DeviceRole(fleet.kinds[kind], limit, most_rows)] = alike.any(axis=1)
+            role = DeviceRole(pool.kinds[kind], limit, rows=int(rows[alike.any(axis=0)].max()))
+            self.roles[role] = alike.any(axis=1)
 
-    @property
+    @cached_property
     def most_rows(self) -> int:
-        return max(seat.rows for seat in self.seats)
+        """The rows of the replica that has most."""
+        return max(role.rows for role in self.roles)
 
     @cached_property
-    def dp(self) -> Route:
-        return self._along("dp")
+    def routes(self) -> dict[str, Route]:
+        """For each axis, the route of its collectives."""
+        return {axis: self._routes.among(self._mesh.group_array(axis)) for axis in DEGREES}
 
     @cached_property
-    def fsdp(self) -> Route:
-        return self._along("fsdp")
-
-    @cached_property
-    def tp(self) -> Route:
-        return self._along("tp")
-
-    @cached_property
-    def ends(self) -> Route:
-        """Between the first position and the last, which is where weights are usually tied."""
+    def tied_route(self) -> Route:
+        """The route between the first pp rank and the last, which usually share a weight."""
         return self._between(0, -1)
 
     @cached_property
-    def hops(self) -> list[Route]:
-        """Into each position from the one before it, and into the first from the last."""
-        return [self._between(position - 1, position) for position in range(self.degrees.pp)]
-
-    def _along(self, axis: str) -> Route:
-        groups = np.moveaxis(self._ranks, MeshCoordinate._fields.index(axis), -1)
-        return self._routes.among(groups.reshape(-1, groups.shape[-1]))
+    def pipeline_routes(self) -> list[Route]:
+        """The route into each pp rank from the one before it, and into the first from the last."""
+        return [self._between(pp_rank - 1, pp_rank) for pp_rank in range(self.degrees.pp)]
 
     def _between(self, sender: int, receiver: int) -> Route:
-        return self._routes.among(self._ranks[[sender, receiver]].reshape(2, -1).T)
+        return self._routes.among(self._mesh.group_array("pp")[:, [sender, receiver]])
 
 
-def _shares(speeds: Array) -> tuple[float, ...]:
-    """`speeds` is by position and replica. All replicas have the same cuts, which suit each position's
-    mean speed, so a replica is as fast as the seat that falls furthest below that mean."""
+def _shares_by_speed(speeds: Array) -> tuple[float, ...]:
+    """Each replica's part of the batch. `speeds` is indexed by pp rank and replica.
+
+    All replicas have the same cuts, which suit each pp rank's mean speed. So a replica is as fast as the one
+    of its ranks that falls furthest below that mean.
+    """
     pace = (speeds / speeds.mean(axis=1, keepdims=True)).min(axis=0)
     return tuple((pace / pace.sum()).tolist())

@@ -7,16 +7,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from shardwise.errors import InputError, LayoutError
 from shardwise.hardware.read import read_cluster
-from shardwise.planning.candidates import pinned_degrees
-from shardwise.planning.cost import constants
-from shardwise.planning.explain import notes, reasons, settings
+from shardwise.planning.baseline import data_parallel_seconds
+from shardwise.planning.explain import notes, own_figures, reasons
 from shardwise.planning.no_fit import no_fit_error
-from shardwise.planning.placement import Degrees
-from shardwise.planning.pricing import Priced
+from shardwise.planning.placement import degree_keys, degrees_of
+from shardwise.planning.pricing import Priced, price
 from shardwise.planning.problem import Candidate, Problem
 from shardwise.planning.rules import refusal
 from shardwise.planning.search import Search
@@ -29,67 +26,6 @@ from shardwise.spec.quantities import counted, parse_bytes
 
 MAX_BATCH_SIZE = 2**24
 _MOST_ALTERNATIVES = 16
-
-
-def data_parallel_seconds(problem: Problem) -> float | None:
-    """One process drives the first host's devices. In every step it copies the weights to them, waits
-    for the slowest, sums the gradients on the first device and updates there, all with no overlap. Its
-    threads issue operators one at a time. None where the host has one device, or where the first cannot
-    hold the whole training state."""
-    ranks = [rank for rank, host in enumerate(problem.cluster.hosts) if host == problem.cluster.hosts[0]]
-    compute, whole = problem.compute, problem.holdings(1).whole
-    state_bytes = whole.bytes[0] + whole.trainable_bytes[0] * (1 + problem.profile.optimizer.state_ratio)
-    if len(ranks) == 1 or state_bytes > problem.fleet.limits.max():
-        return None
-    devices = {problem.cluster.devices[rank] for rank in ranks}
-    first = problem.cluster.devices[0]
-    rows = -(-problem.batch_size // len(ranks))
-    passes = max(float(compute.seconds(device, rows, 1).sum()) for device in devices)
-    issuing = len(ranks) * compute.launch_seconds(first) if first.kind == "cuda" else 0.0
-    route = problem.fleet.routes.among(np.array([ranks]))
-    copies = route.seconds("send", whole.bytes) + route.seconds("send", whole.trainable_bytes)
-    replicating = len(ranks) * len(problem.profile.structure.parameters) * constants.REPLAY_SECONDS
-    update = compute.update_seconds(first, whole.trainable_bytes, whole.tensors)
-    return max(passes, issuing) + replicating + float((copies + update)[0]) + constants.STEP_SECONDS
-
-
-def price_given(problem: Problem, plan: Plan) -> Priced:
-    if difference := _difference(problem, plan):
-        raise LayoutError(
-            f"This plan cannot be used: {difference}. Plan again, or give only its layout, '{plan.layout}'."
-        )
-    if why := refusal(problem, asdict(plan.layout)):
-        raise LayoutError(f"This plan's layout, {plan.layout}, cannot run: {why}. Plan again.")
-    placement = problem.placement(pinned_degrees(asdict(plan.layout)), plan.axes, plan.shares)
-    candidate = Candidate(plan.layout, placement, len(plan.stages), plan.recomputed, plan.bucket_bytes)
-    return Priced.of(problem, candidate, (0, *(stage.stop for stage in plan.stages)))
-
-
-def _difference(problem: Problem, plan: Plan) -> str | None:
-    calls, devices = problem.profile.structure.calls, len(problem.cluster.devices)
-    if plan.model_digest != problem.digest:
-        same_size = " (their names or shapes differ)" if plan.weight_items == problem.weight_items else ""
-        return (
-            f"it was made for another model, {plan.model} with {plan.weight_items:,} parameters, and this "
-            f"one is {problem.profile.model} with {problem.weight_items:,}{same_size}"
-        )
-    if plan.devices != devices:
-        return f"it was made for {counted(plan.devices, 'device')}, and this job has {devices:,}"
-    if broken := inconsistency(plan):
-        return broken
-    if plan.stages[-1].stop != len(calls):
-        return f"it was made for {plan.stages[-1].stop} layer calls, and this forward makes {len(calls)}"
-    open_cuts = problem.cuts_for(pinned_degrees(asdict(plan.layout)))
-    for _, stage in pairwise(plan.stages):
-        if calls[stage.start].unit != stage.first_unit:
-            return (
-                f"it starts a stage at {stage.first_unit}, where this forward calls {calls[stage.start].unit}"
-            )
-        if stage.start not in open_cuts:
-            why = problem.profile.structure.cuts[stage.start].refusal or "this layout allows no cut there"
-            return f"it starts a stage at {stage.first_unit}, but {why}"
-    fixed = next((calls[index].unit for index in plan.recomputed if not calls[index].recomputable), None)
-    return None if fixed is None else f"it recomputes {fixed}, which cannot safely run twice"
 
 
 def plan(
@@ -117,23 +53,23 @@ def plan(
         NoFitError: Under "auto", nothing fits.
     """
     request = read_layout(layout)
-    problem = pose(profile, read_cluster(cluster, network), batch_size, memory_limit)
+    problem = make_problem(profile, read_cluster(cluster, network), batch_size, memory_limit)
     if isinstance(request, Plan):
-        return _explained(problem, price_given(problem, request))
-    pinned = request.fixed
-    if why := refusal(problem, pinned):
-        raise LayoutError(f"The layout {layout} cannot run: {why}. {_remedy(problem, pinned)}")
-    search = Search(problem, pinned)
+        return _explained(problem, _price_given(problem, request))
+    fixed = request.fixed
+    if why := refusal(problem, fixed):
+        raise LayoutError(f"The layout {layout} cannot run: {why}. {_remedy(problem, fixed)}")
+    search = Search(problem, fixed)
     if not request.is_auto:
-        return _explained(problem, search.tune(pinned_degrees(pinned)))
+        return _explained(problem, search.tune(degrees_of(fixed)))
     search.explore()
     if not search.found()[0].fits:
-        raise no_fit_error(problem, pinned, search.found()[0])
-    return best_plan(problem, pinned, search)
+        raise no_fit_error(problem, fixed, search.found()[0])
+    return best_plan(problem, fixed, search)
 
 
 def read_layout(layout: str | os.PathLike[str] | Layout | Plan) -> LayoutRequest | Plan:
-    """Text is a plan file's path if it looks like one."""
+    """What the `layout` argument asks for. Text is a plan file's path if it looks like one."""
     if isinstance(layout, Plan):
         return layout
     if isinstance(layout, Layout):
@@ -147,9 +83,10 @@ def read_layout(layout: str | os.PathLike[str] | Layout | Plan) -> LayoutRequest
     return read_plan(Path(layout).expanduser()) if is_path else parse_layout(layout)
 
 
-def pose(
+def make_problem(
     profile: Profile, cluster: Cluster, batch_size: int | None, memory_limit: int | str | None
 ) -> Problem:
+    """Checks the user's arguments, and makes the planner's problem of them."""
     if not isinstance(profile, Profile):
         raise InputError(
             f"plan takes a Profile, not a {type(profile).__name__}. Call shardwise.profile first."
@@ -160,13 +97,16 @@ def pose(
     return Problem(profile, cluster, int(rows), None if memory_limit is None else parse_bytes(memory_limit))
 
 
-def best_plan(problem: Problem, pinned: Mapping[str, Any], search: Search) -> Plan:
-    """After a search that found something that fits. The plain layouts are listed even when far behind."""
+def best_plan(problem: Problem, fixed: Mapping[str, Any], search: Search) -> Plan:
+    """The plan from a search that found something that fits.
+
+    Its alternatives include one device, and each axis alone on all devices, however far behind they are.
+    """
     devices = len(problem.cluster.devices)
     plain, ruled_out = [], []
-    for degrees in dict.fromkeys([Degrees(), *(Degrees(**{key: devices}) for key in DEGREES)]):
-        if why := refusal(problem, {**pinned, **degrees._asdict()}):
-            ruled_out.append((str(Layout(*degrees)), why))
+    for degrees in dict.fromkeys([degrees_of({}), *(degrees_of({axis: devices}) for axis in DEGREES)]):
+        if why := refusal(problem, {**fixed, **degree_keys(degrees)}):
+            ruled_out.append((str(degrees), why))
         else:
             plain.append(search.tune(degrees))
     settable = {key: why for key, why in problem.profile.refusals.items() if key not in DEGREES}
@@ -184,27 +124,69 @@ def best_plan(problem: Problem, pinned: Mapping[str, Any], search: Search) -> Pl
     )
 
 
+def _price_given(problem: Problem, plan: Plan) -> Priced:
+    """Prices a plan as it stands, on this model and cluster."""
+    if difference := _difference(problem, plan):
+        raise LayoutError(
+            f"This plan cannot be used: {difference}. Plan again, or give only its layout, '{plan.layout}'."
+        )
+    if why := refusal(problem, asdict(plan.layout)):
+        raise LayoutError(f"This plan's layout, {plan.layout}, cannot run: {why}. Plan again.")
+    placement = problem.placement(degrees_of(asdict(plan.layout)), plan.axes, plan.shares)
+    candidate = Candidate(plan.layout, placement, len(plan.stages), plan.recomputed, plan.bucket_bytes)
+    return price(problem, candidate, (0, *(stage.stop for stage in plan.stages)))
+
+
+def _difference(problem: Problem, plan: Plan) -> str | None:
+    """How the job differs from the one that a plan was made for. None if the plan suits it."""
+    calls, devices = problem.profile.structure.calls, len(problem.cluster.devices)
+    if plan.model_digest != problem.digest:
+        same_size = " (their names or shapes differ)" if plan.weight_items == problem.numel else ""
+        return (
+            f"it was made for another model, {plan.model} with {plan.weight_items:,} parameters, and this "
+            f"one is {problem.profile.model} with {problem.numel:,}{same_size}"
+        )
+    if plan.devices != devices:
+        return f"it was made for {counted(plan.devices, 'device')}, and this job has {devices:,}"
+    if broken := inconsistency(plan):
+        return broken
+    if plan.stages[-1].stop != len(calls):
+        return f"it was made for {plan.stages[-1].stop} layer calls, and this forward makes {len(calls)}"
+    open_cuts = problem.open_cuts(degrees_of(asdict(plan.layout)))
+    for _, stage in pairwise(plan.stages):
+        if calls[stage.start].unit != stage.first_unit:
+            return (
+                f"it starts a stage at {stage.first_unit}, where this forward calls {calls[stage.start].unit}"
+            )
+        if stage.start not in open_cuts:
+            why = problem.profile.structure.cuts[stage.start].refusal or "this layout allows no cut there"
+            return f"it starts a stage at {stage.first_unit}, but {why}"
+    unsafe = next((calls[index].unit for index in plan.recomputed if not calls[index].recomputable), None)
+    return None if unsafe is None else f"it recomputes {unsafe}, which cannot safely run twice"
+
+
 def _explained(problem: Problem, given: Priced) -> Plan:
+    """The plan for a layout that the user gave."""
     return replace(
         given.plan_with_timeline(),
-        reasons=("This layout was asked for.", *settings(problem, given)),
+        reasons=("This layout was asked for.", *own_figures(problem, given)),
         notes=tuple(notes(problem, given, [])),
         data_parallel_seconds=data_parallel_seconds(problem),
     )
 
 
-def _remedy(problem: Problem, pinned: Mapping[str, Any]) -> str:
-    """The nearest layout that can run, and the planner's own choice."""
+def _remedy(problem: Problem, fixed: Mapping[str, Any]) -> str:
+    """A sentence that offers the nearest layout that can run, and the planner's own choice."""
     search = Search(problem, {})
     search.explore()
     best = search.found()[0]
-    nearest = next((each for each in _smaller(pinned) if not refusal(problem, each)), {})
+    nearest = next((each for each in _smaller(fixed) if not refusal(problem, each)), {})
     written = ",".join(f"{key}={value}" for key, value in nearest.items() if value != getattr(Layout, key))
     choice = f"{best.layout}, which is the planner's choice" if best.fits else str(best.layout)
     return f"Use {written}, or {choice}." if written and written != str(best.layout) else f"Use {choice}."
 
 
-def _smaller(pinned: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _smaller(fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The request with one degree lowered, by as little as possible first."""
-    for step in range(1, min(max(pinned.get(key, 1) for key in DEGREES), 4096)):
-        yield from ({**pinned, key: pinned[key] - step} for key in DEGREES if pinned.get(key, 1) > step)
+    for step in range(1, min(max(fixed.get(key, 1) for key in DEGREES), 4096)):
+        yield from ({**fixed, key: fixed[key] - step} for key in DEGREES if fixed.get(key, 1) > step)

@@ -1,4 +1,4 @@
-"""A candidate and its cuts, made into a Plan."""
+"""Pricing a candidate with its cuts: a simulated step, each pp rank's memory, and the Plan."""
 
 from dataclasses import replace
 from itertools import pairwise
@@ -6,46 +6,50 @@ from itertools import pairwise
 import numpy as np
 
 from shardwise.planning.cost import constants
+from shardwise.planning.cost.memory import context_bytes, reserve_bytes
 from shardwise.planning.cost.parameters import ParameterBytes
 from shardwise.planning.cost.pipeline import Pipeline, finish_seconds, timeline
 from shardwise.planning.cost.ranges import Array
 from shardwise.planning.problem import Candidate, Problem
-from shardwise.planning.stages import Stages
+from shardwise.planning.stages import StagePricer, StageSeconds
 from shardwise.spec.communicators import count_communicators
-from shardwise.spec.plan import MemorySplit, Plan, Stage, TimeSplit
+from shardwise.spec.plan import MemorySplit, Plan, Stage, TimeSplit, fullest, fullness
 
 _MOST_SPANS = 4096
-_MOST_NUDGED_STAGES = 4
+_MOST_REFINED_STAGES = 4
+
+
+def price(problem: Problem, candidate: Candidate, bounds: tuple[int, ...] | None = None) -> "Priced":
+    """Prices a candidate at the given bounds of its stages, or else at the best."""
+    pricer = StagePricer(problem, candidate)
+    return Priced(pricer, bounds or pricer.best_bounds())
 
 
 class Priced:
-    def __init__(self, stages: Stages, bounds: tuple[int, ...]) -> None:
-        self._stages = stages
-        self.candidate = stages.candidate
-        self.layout = stages.layout
+    """A candidate with its time and memory. Stage `i` has the segments `bounds[i]` to `bounds[i + 1]`."""
+
+    def __init__(self, pricer: StagePricer, bounds: tuple[int, ...]) -> None:
+        self._pricer = pricer
+        self.candidate = pricer.candidate
+        self.layout = pricer.layout
+        self.degrees = pricer.placement.degrees
         self.bounds = bounds
         starts, stops = np.array(bounds[:-1]), np.array(bounds[1:])
-        self.held = stages.holdings.held(starts, stops, self.layout.pp)
-        self._pipeline, self.time, self.seconds = _simulate(stages, starts, stops, self.held)
-        self.memory = _fullest_devices(stages, starts, stops, self.held)
-        self.fullness = max(device.peak_bytes / device.limit_bytes for device in self.memory)
-        self.fits = all(device.peak_bytes <= device.limit_bytes for device in self.memory)
+        self.parameters = pricer.tables.in_ranges(starts, stops, pp=self.layout.pp)
+        """By stage."""
+        self._pipeline, self.time, self.seconds = _simulate(pricer, starts, stops, self.parameters)
+        self.memory = _memory_by_pp_rank(pricer, starts, stops, self.parameters)
+        self.fullness = fullness(fullest(self.memory))
+        self.fits = self.fullness <= 1
 
-    @classmethod
-    def of(cls, problem: Problem, candidate: Candidate, bounds: tuple[int, ...] | None = None) -> "Priced":
-        stages = Stages(problem, candidate)
-        return cls(stages, bounds or stages.best_bounds())
+    def with_refined_cuts(self) -> "Priced":
+        """The best found by moving one cut at a time, for as long as the simulation improves.
 
-    def nudged(self) -> "Priced":
-        """Moves one cut at a time while the simulation improves. In a short pipeline it matters which
-        stage is the slowest, which the formula behind the cuts cannot see."""
-        if not 1 < self.candidate.stages <= _MOST_NUDGED_STAGES:
+        In a short pipeline it matters which stage is the slowest, which `place_cuts` cannot see.
+        """
+        if not 1 < self.candidate.stages <= _MOST_REFINED_STAGES:
             return self
-        places = [
-            0,
-            *self._stages.problem.cuts_for(self.candidate.placement.degrees).tolist(),
-            self.bounds[-1],
-        ]
+        places = [0, *self._pricer.problem.open_cuts(self.degrees).tolist(), self.bounds[-1]]
         best, tried = self, {self.bounds}
         while True:
             moves = {
@@ -55,28 +59,40 @@ class Priced:
             }
             fresh = sorted(bounds for bounds in moves - tried if len(set(bounds)) == len(bounds))
             tried |= moves
-            found = min([best, *(Priced(self._stages, bounds) for bounds in fresh)], key=_standing)
-            if found is best or (best.fits and self._stages.microbatches == 1):
+            found = min(
+                [best, *(Priced(self._pricer, bounds) for bounds in fresh)],
+                key=lambda priced: (max(priced.fullness, 1.0), priced.seconds),
+            )
+            if found is best or (best.fits and self._pricer.microbatches == 1):
                 return best
             best = found
 
     def plan(self) -> Plan:
-        problem, candidate = self._stages.problem, self.candidate
+        """The plan, without its timeline or any words."""
+        problem, candidate = self._pricer.problem, self.candidate
         calls, measured = problem.profile.structure.calls, problem.profile.timings is not None
-        entries = problem.sizes.entry.at(-(-candidate.placement.most_rows // self._stages.microbatches))
+        entries = problem.sizes.entry.at(-(-candidate.placement.most_rows // self._pricer.microbatches))
+        stages = tuple(
+            Stage(
+                start,
+                stop,
+                first_unit=calls[start].unit,
+                last_unit=calls[stop - 1].unit,
+                weight_bytes=int(size),
+                entry_bytes=int(entries[start]),
+            )
+            for (start, stop), size in zip(pairwise(self.bounds), self.parameters.master_bytes, strict=True)
+        )
         return Plan(
             layout=self.layout,
-            stages=tuple(
-                Stage(start, stop, calls[start].unit, calls[stop - 1].unit, int(size), int(entries[start]))
-                for (start, stop), size in zip(pairwise(self.bounds), self.held.bytes, strict=True)
-            ),
+            stages=stages,
             recomputed=candidate.recomputed,
             shares=candidate.placement.shares,
             axes=candidate.placement.axes,
             bucket_bytes=candidate.bucket_bytes,
             model=problem.profile.model,
             model_digest=problem.digest,
-            weight_items=problem.weight_items,
+            weight_items=problem.numel,
             cluster=problem.cluster.name,
             devices=len(problem.cluster.devices),
             batch_size=problem.batch_size,
@@ -90,61 +106,86 @@ class Priced:
         )
 
     def plan_with_timeline(self) -> Plan:
-        spans = 2 * self.candidate.stages * self._stages.microbatches
+        spans = 2 * self.candidate.stages * self._pricer.microbatches
         return replace(self.plan(), timeline=timeline(self._pipeline) if spans <= _MOST_SPANS else ())
 
 
-def _standing(priced: Priced) -> tuple[float, float]:
-    return max(priced.fullness, 1.0), priced.seconds
-
-
 def _simulate(
-    stages: Stages, starts: Array, stops: Array, held: ParameterBytes
+    pricer: StagePricer, starts: Array, stops: Array, parameters: ParameterBytes
 ) -> tuple[Pipeline, TimeSplit, float]:
-    """All positions end their passes and reductions, sum tied gradients, agree on the norm, and update."""
-    layout, count = stages.layout, stages.microbatches
-    seconds = stages.seconds(starts, stops, held)
-    delays = np.stack(stages.delays(starts, stops), axis=1).ravel()
-    size, larger = divmod(stages.placement.most_rows, count)
-    mean = stages.placement.most_rows / count
-    scales = [(size + 1) / mean] * larger + [size / mean] * (count - larger)
-    actions = np.stack((seconds.forward, seconds.backward), axis=1).ravel().tolist()
-    pipeline = Pipeline(layout.schedule, layout.pp, actions, delays.tolist(), scales)
+    """The simulated pipeline, where the busiest pp rank's time goes, and the step's seconds.
 
-    by_position = np.array([*seconds, held.tied_bytes]).reshape(-1, stages.rounds, layout.pp).sum(axis=1)
-    forward, backward, compute, reduce, update, gather, tied_bytes = by_position
-    tied = 0.0
-    if tied_bytes.any():
-        holders = np.count_nonzero(tied_bytes)
-        pair_bytes = tied_bytes.max() / layout.fsdp * 2 * (holders - 1) / holders
-        tied = float(stages.placement.ends.seconds("all_reduce", pair_bytes))
-    shared = tied + stages.problem.control_seconds(layout.devices)
-    step = float((finish_seconds(pipeline) + reduce).max() + shared + (update + gather).max())
+    `step = max(schedule + reduction) + tied all-reduce + control + max(update + all-gather)`, with each
+    maximum over the pp ranks, which wait for each other to agree on the gradient norm.
+    """
+    layout, count = pricer.layout, pricer.microbatches
+    by_stage = pricer.seconds(starts, stops, parameters)
+    delays = np.stack(pricer.message_delays(starts, stops), axis=1).ravel()
+    size, larger = divmod(pricer.placement.most_rows, count)
+    mean = pricer.placement.most_rows / count
+    pipeline = Pipeline(
+        layout.schedule,
+        layout.pp,
+        seconds=np.stack((by_stage.forward, by_stage.backward), axis=1).ravel().tolist(),
+        delays=delays.tolist(),
+        scales=[(size + 1) / mean] * larger + [size / mean] * (count - larger),
+    )
 
-    busiest = (count * (forward + backward) + update).argmax()
-    working = count * compute[busiest], update[busiest] + constants.STEP_SECONDS
-    talking = count * (forward + backward - compute)[busiest] + reduce[busiest] + gather[busiest]
-    idle = max(step - sum(working) - (talking + shared - constants.STEP_SECONDS), 0.0)
-    # Of the time that it waits, one trip of the messages is the link's doing, or all of a full channel's.
-    backlog = count * (delays.max() - (forward + backward)[busiest])
+    ranks = StageSeconds._make(map(pricer.sum_by_pp_rank, by_stage))
+    tied = _tied_seconds(pricer, pricer.sum_by_pp_rank(parameters.tied_bytes))
+    shared = tied + pricer.problem.control_seconds(layout.devices)
+    reduced = (finish_seconds(pipeline) + ranks.reduce).max()
+    step = float(reduced + shared + (ranks.update + ranks.all_gather).max())
+
+    passes = ranks.forward + ranks.backward
+    busiest = (count * passes + ranks.update).argmax()
+    compute, update = count * ranks.compute[busiest], ranks.update[busiest] + constants.STEP_SECONDS
+    waiting = step - (compute + update)
+    collectives = (
+        count * (passes - ranks.compute)[busiest] + ranks.reduce[busiest] + ranks.all_gather[busiest]
+    )
+    idle = max(waiting - (collectives + shared - constants.STEP_SECONDS), 0.0)
+    # Of the idle time, one trip of the messages is the link's doing, and so is a saturated link's backlog.
+    backlog = count * (delays.max() - passes[busiest])
     bubble = max(idle - delays.sum() - max(backlog, 0.0), 0.0) if layout.pp > 1 else 0.0
-    parts = (*working, max(step - sum(working) - bubble, 0.0), bubble)
-    return pipeline, TimeSplit(*map(float, parts)), step
+    time = TimeSplit(
+        compute_seconds=float(compute),
+        update_seconds=float(update),
+        communication_seconds=float(max(waiting - bubble, 0.0)),
+        bubble_seconds=float(bubble),
+    )
+    return pipeline, time, step
 
 
-def _fullest_devices(
-    stages: Stages, starts: Array, stops: Array, held: ParameterBytes
+def _tied_seconds(pricer: StagePricer, tied_bytes: Array) -> float:
+    """The all-reduce of gradients tied over `n` pp ranks: as `2(n - 1)/n` of their bytes between two."""
+    if not tied_bytes.any():
+        return 0.0
+    sharers = np.count_nonzero(tied_bytes)
+    pair_bytes = tied_bytes.max() / pricer.layout.fsdp * 2 * (sharers - 1) / sharers
+    return float(pricer.placement.tied_route.seconds("all_reduce", pair_bytes))
+
+
+def _memory_by_pp_rank(
+    pricer: StagePricer, starts: Array, stops: Array, parameters: ParameterBytes
 ) -> tuple[MemorySplit, ...]:
-    fullest: dict[int, MemorySplit] = {}
-    layout, count = stages.layout, stages.candidate.stages
-    tied = np.flatnonzero(held.tied_bytes.reshape(-1, layout.pp).any(axis=0)).tolist()
-    communicators = [count_communicators(layout, position, count, [tied]) for position in range(layout.pp)]
-    for seat, needed in stages.memory(starts, stops, held).items():
-        contexts = [stages.problem.context_bytes(seat, each) for each in communicators]
-        reserve = needed.total * constants.MEMORY_MARGIN + contexts
-        rows = np.array([*needed, reserve]).T.astype(int).tolist()
-        for position in np.flatnonzero(stages.placement.seats[seat]).tolist():
-            split = MemorySplit(*rows[position], limit_bytes=seat.limit_bytes)  # type: ignore[misc]
-            other = fullest.get(position, split)
-            fullest[position] = max(split, other, key=lambda each: each.peak_bytes / each.limit_bytes)
-    return tuple(fullest[position] for position in range(stages.layout.pp))
+    """Each pp rank's fullest device."""
+    layout, cluster = pricer.layout, pricer.problem.cluster
+    tied = np.flatnonzero(pricer.sum_by_pp_rank(parameters.tied_bytes)).tolist()
+    devices: list[list[MemorySplit]] = [[] for _ in range(layout.pp)]
+    for role, peak in pricer.memory(starts, stops, parameters).items():
+        tensor_bytes = peak.total
+        for pp_rank in np.flatnonzero(pricer.placement.roles[role]).tolist():
+            communicators = count_communicators(layout, pp_rank, pricer.candidate.stages, shared=[tied])
+            context = context_bytes(cluster, role.device, communicators)
+            device = MemorySplit(
+                weight_bytes=int(peak.parameters[pp_rank]),
+                gradient_bytes=int(peak.gradients[pp_rank]),
+                optimizer_bytes=int(peak.optimizer[pp_rank]),
+                activation_bytes=int(peak.activations[pp_rank]),
+                buffer_bytes=int(peak.buffers[pp_rank]),
+                reserve_bytes=reserve_bytes(tensor_bytes[pp_rank], context),
+                limit_bytes=role.limit_bytes,
+            )
+            devices[pp_rank].insert(0, device)
+    return tuple(map(fullest, devices))

@@ -1,4 +1,4 @@
-"""One model on one cluster at one batch size, with the tables that its layouts share."""
+"""One model on one cluster at one batch size, with the cached cost tables that its layouts share."""
 
 from collections import Counter
 from functools import cache, cached_property
@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.planning.cost import constants
-from shardwise.planning.cost.activations import Sizes
-from shardwise.planning.cost.communication import Route
-from shardwise.planning.cost.compute import Compute
-from shardwise.planning.cost.memory import Activations
-from shardwise.planning.cost.parameters import Gathering, ParameterTables
+from shardwise.planning.cost.activations import SegmentSizes
+from shardwise.planning.cost.communication import Route, control_round_seconds
+from shardwise.planning.cost.compute import ComputeCosts
+from shardwise.planning.cost.memory import ActivationMemory, context_bytes, tensor_budget_bytes
+from shardwise.planning.cost.parameters import ParameterPolicy, ParameterTables
 from shardwise.planning.cost.passes import PassCosts
 from shardwise.planning.cost.ranges import Array
-from shardwise.planning.placement import Degrees, DeviceRole, Fleet, Placement
+from shardwise.planning.placement import Degrees, DevicePool, DeviceRole, Placement
 from shardwise.spec.cluster import Cluster, Device
 from shardwise.spec.communicators import count_communicators
 from shardwise.spec.layout import Layout, recasts_weights
@@ -35,6 +35,8 @@ class Candidate(NamedTuple):
 
 
 class Problem:
+    """What is to be planned. `limit_bytes` replaces every device's own memory."""
+
     def __init__(self, profile: Profile, cluster: Cluster, batch_size: int, limit_bytes: int | None) -> None:
         self.profile = profile
         self.cluster = cluster
@@ -42,19 +44,22 @@ class Problem:
         self.limit_bytes = limit_bytes
         self.segments = len(profile.segments)
         self.min_rows = profile.structure.min_rows
-        self.compute = Compute(profile, cluster.measured)
-        self.sizes = Sizes(profile)
-        self.fleet = Fleet(cluster, self._speed, limit_bytes)
+        self.compute = ComputeCosts(profile, rates_are_measured=cluster.measured)
+        self.sizes = SegmentSizes(profile)
+        self.pool = DevicePool(cluster, self._speed, limit_bytes)
         calls = profile.structure.calls
         self.blocks = [index for index, call in enumerate(calls) if call.recomputable]
+        """The calls that `recompute` may choose."""
         self._checkpointed = np.array([call.checkpointed for call in calls])
 
-        self.holdings = cache(lambda tp: ParameterTables(profile, tp))
+        # Cached here and not by a decorator, so that the tables are freed with the problem.
+        self.parameter_tables = cache(lambda tp: ParameterTables(profile, tp))
         self.placement = cache(self._placement)
         self.control_seconds = cache(self._control_seconds)
+        self.budget_bytes = cache(self._budget_bytes)
         self.unlike_gpus = cache(self._unlike_gpus)
-        self.open_cuts = cache(self._open_cuts)
-        self.recomputed = cache(self._recomputed)
+        self.recomputed_blocks = cache(self._recomputed_blocks)
+        self._open_cuts = cache(self._find_open_cuts)
         self._passes = cache(self._make_passes)
         self._activations = cache(self._make_activations)
 
@@ -63,131 +68,154 @@ class Problem:
         return model_digest(self.profile.structure.parameters)
 
     @cached_property
-    def weight_items(self) -> int:
+    def numel(self) -> int:
+        """Of all the model's parameters."""
         return sum(parameter.numel for parameter in self.profile.structure.parameters)
 
     @cached_property
-    def host_devices(self) -> int:
+    def devices_per_host(self) -> int:
+        """On the host that has most."""
         return max(Counter(self.cluster.hosts).values())
 
-    def _control_seconds(self, working_ranks: int) -> float:
-        """What every step costs: its bookkeeping, and the rounds in which all ranks agree on its result."""
-        ranks = len(self.cluster.devices)
-        farthest = self.fleet.routes.among(np.array([[0, ranks - 1]]))
-        each = float(farthest.seconds("send", np.ones(1))[0]) + constants.COLLECTIVE_SECONDS
-        return constants.STEP_SECONDS + rounds_per_step(ranks, working_ranks) * each
-
-    def microbatches(self, rows: int, asked: int) -> int:
-        """How many of the `asked` microbatches get any rows."""
+    def filled_microbatches(self, rows: int, asked: int) -> int:
+        """How many of the `asked` microbatches get any of a replica's `rows`."""
         return max(1, min(asked, rows // self.min_rows))
 
     def candidate(self, layout: Layout, placement: Placement, stages: int) -> Candidate:
-        recomputed = self.recomputed(layout.recompute, layout.pp > 1)
-        return Candidate(layout, placement, stages, recomputed, placement.dp.bucket_bytes)
+        """A layout with the planner's own choice of recomputed blocks and bucket size."""
+        recomputed = self.recomputed_blocks(layout.recompute, pipelined=layout.pp > 1)
+        return Candidate(layout, placement, stages, recomputed, placement.routes["dp"].bucket_bytes)
+
+    def open_cuts(self, degrees: Degrees) -> Array:
+        """The segments at which a stage may start."""
+        kinds = self.pool.kinds
+        working = set(self.pool.kind_of_rank[: degrees.devices].tolist()) if len(kinds) > 1 else {0}
+        device_models = {kinds[kind].name for kind in working}
+        return self._open_cuts(has_tp=degrees.tp > 1, has_unlike_devices=len(device_models) > 1)
 
     def passes(
         self,
         placement: Placement,
-        seat: DeviceRole,
+        role: DeviceRole,
+        *,
         microbatches: int,
         recomputed: tuple[int, ...],
         reshard: int,
     ) -> PassCosts:
-        rows = seat.rows / self.microbatches(seat.rows, microbatches)
-        gathering = self._gathering(placement.degrees, reshard)
-        return self._passes(seat.device, rows, placement.tp, placement.fsdp, recomputed, gathering)
-
-    def activations(
-        self, degrees: Degrees, seat: DeviceRole, microbatches: int, recomputed: tuple[int, ...], reshard: int
-    ) -> Activations:
-        rows = ceil(seat.rows / self.microbatches(seat.rows, microbatches))
-        return self._activations(
-            rows, degrees.tp, degrees.pp > 1, recomputed, self._gathering(degrees, reshard)
+        """The time of a role's mean microbatch."""
+        return self._passes(
+            device=role.device,
+            rows=role.rows / self.filled_microbatches(role.rows, microbatches),
+            tp=placement.routes["tp"],
+            fsdp=placement.routes["fsdp"],
+            recomputed=recomputed,
+            policy=self._parameter_policy(placement.degrees, reshard),
         )
 
-    def context_bytes(self, seat: DeviceRole, communicators: int) -> int:
-        """A measured device's memory is what was free, so its context is already out of it."""
-        if seat.device.kind != "cuda":
-            return 0
-        links = (self.cluster.within_host, self.cluster.between_hosts)
-        measured = [x.communicator_bytes for x in links if x and x.communicator_bytes is not None]
-        each = max(measured, default=constants.COMMUNICATOR_BYTES)
-        return communicators * each + constants.CONTEXT_BYTES * (not self.cluster.measured)
-
-    def room_bytes(self, seat: DeviceRole, degrees: Degrees) -> float:
-        """What a seat has for tensors, if it holds only the communicators that all positions do."""
-        communicators = count_communicators(Layout(*degrees), position=0, stages=degrees.pp)
-        room_bytes = seat.limit_bytes - self.context_bytes(seat, communicators)
-        return max(1.0, room_bytes / (1 + constants.MEMORY_MARGIN))
-
-    def _gathering(self, degrees: Degrees, reshard: int) -> Gathering:
-        recasts = recasts_weights(degrees.fsdp, degrees.pp) and not self.profile.compiled
-        return Gathering(sharded=degrees.fsdp > 1, reshards=reshard == 1, recasts=recasts)
-
-    def _unlike_gpus(self, tp: int) -> tuple[int, int] | None:
-        """The first two neighbours that `tp` would join, and that are GPUs of different models."""
-        devices = self.cluster.devices
-        later = (rank for rank in range(1, len(devices)) if rank % tp and devices[rank].kind == "cuda")
-        return next(((x - 1, x) for x in later if devices[x - 1].name != devices[x].name), None)
-
-    def _speed(self, device: Device) -> float:
-        rows = max(1, self.batch_size // len(self.cluster.devices))
-        return 1 / max(float(self.compute.seconds(device, rows, 1).sum()), 1e-12)
+    def activations(
+        self,
+        degrees: Degrees,
+        role: DeviceRole,
+        *,
+        microbatches: int,
+        recomputed: tuple[int, ...],
+        reshard: int,
+    ) -> ActivationMemory:
+        """The memory of a role's largest microbatch."""
+        return self._activations(
+            rows=ceil(role.rows / self.filled_microbatches(role.rows, microbatches)),
+            tp=degrees.tp,
+            pipelined=degrees.pp > 1,
+            recomputed=recomputed,
+            policy=self._parameter_policy(degrees, reshard),
+        )
 
     def _placement(
         self, degrees: Degrees, axes: tuple[str, ...], shares: tuple[float, ...] | None = None
     ) -> Placement:
-        return Placement(self.fleet, degrees, axes, (self.batch_size, self.min_rows), shares)
+        return Placement(
+            self.pool, degrees, axes, batch_size=self.batch_size, min_rows=self.min_rows, shares=shares
+        )
 
-    def _open_cuts(self, split_tensors: bool, mixed_models: bool) -> Array:
-        closed = self.profile.tensor_split.joined if split_tensors else frozenset()
-        cuts = enumerate(self.profile.structure.cuts)
-        usable = (at for at, cut in cuts if not (cut.refusal or (cut.shares_rng and mixed_models)))
-        return np.array([at for at in usable if at and at not in closed], dtype=int)
+    def _control_seconds(self, working_ranks: int) -> float:
+        """What every step costs: its bookkeeping, and the rounds in which all ranks agree on its result."""
+        ranks = len(self.cluster.devices)
+        farthest = self.pool.routes.among(np.array([[0, ranks - 1]]))
+        rounds = rounds_per_step(ranks, working_ranks)
+        return constants.STEP_SECONDS + rounds * control_round_seconds(farthest)
 
-    def cuts_for(self, degrees: Degrees) -> Array:
-        """The segments at which a stage may start."""
-        kinds = self.fleet.kinds
-        working = set(self.fleet.kind_of_rank[: degrees.devices].tolist()) if len(kinds) > 1 else {0}
-        return self.open_cuts(degrees.tp > 1, len({kinds[kind].name for kind in working}) > 1)
+    def _budget_bytes(self, role: DeviceRole, degrees: Degrees) -> float:
+        """What a role has for tensors, if it opens only the communicators that every pp rank does."""
+        communicators = count_communicators(degrees, pp_rank=0, stages=degrees.pp)
+        return tensor_budget_bytes(role.limit_bytes, context_bytes(self.cluster, role.device, communicators))
 
-    def _recomputed(self, share: float, pipelined: bool) -> tuple[int, ...]:
+    def _unlike_gpus(self, tp: int) -> tuple[int, int] | None:
+        """The first two neighbouring ranks that `tp` would join, and that are GPUs of different models."""
+        devices = self.cluster.devices
+        later = (rank for rank in range(1, len(devices)) if rank % tp and devices[rank].kind == "cuda")
+        return next(((x - 1, x) for x in later if devices[x - 1].name != devices[x].name), None)
+
+    def _recomputed_blocks(self, share: float, *, pipelined: bool) -> tuple[int, ...]:
         """The blocks that save most, and the earliest of equals. In a pipeline, blocks all along it."""
         count = ceil(share * len(self.blocks) - 1e-9)
         if pipelined:
             return tuple(self.blocks[index * len(self.blocks) // count] for index in range(count))
-        unit = self.sizes.unit(self.profile.example_rows, 1)
-        freed = unit.saved - unit.recomputed_saved
+        units = self.sizes.unit.at(self.profile.example_rows, tp=1)
+        freed = units.saved - units.recomputed_saved
         return tuple(sorted(sorted(self.blocks, key=lambda block: -freed[block])[:count]))
 
-    def _mask(self, recomputed: tuple[int, ...]) -> Array:
+    def _find_open_cuts(self, *, has_tp: bool, has_unlike_devices: bool) -> Array:
+        closed = self.profile.tensor_split.joined if has_tp else frozenset()
+        cuts = enumerate(self.profile.structure.cuts)
+        usable = (at for at, cut in cuts if not (cut.refusal or (cut.shares_rng and has_unlike_devices)))
+        return np.array([at for at in usable if at and at not in closed], dtype=int)
+
+    def _speed(self, device: Device) -> float:
+        """Steps a second, on an equal share of the batch."""
+        rows = max(1, self.batch_size // len(self.cluster.devices))
+        return 1 / max(float(self.compute.seconds(device, rows, 1).sum()), 1e-12)
+
+    def _parameter_policy(self, degrees: Degrees, reshard: int) -> ParameterPolicy:
+        recasts = recasts_weights(degrees.fsdp, degrees.pp) and not self.profile.compiled
+        return ParameterPolicy(sharded=degrees.fsdp > 1, reshards=reshard == 1, recasts=recasts)
+
+    def _recompute_mask(self, recomputed: tuple[int, ...]) -> Array:
+        """For each segment, whether its unit runs again in backward, by our choice or the model's own."""
         mask = self._checkpointed.copy()
         mask[list(recomputed)] = True
         return mask
 
     def _make_passes(
         self,
+        *,
         device: Device,
         rows: float,
         tp: Route,
         fsdp: Route,
         recomputed: tuple[int, ...],
-        gathering: Gathering,
+        policy: ParameterPolicy,
     ) -> PassCosts:
-        holdings = self.holdings(tp.devices)
         return PassCosts(
-            self.compute, self.sizes, holdings, device, rows, (tp, fsdp), self._mask(recomputed), gathering
+            self.compute,
+            self.sizes,
+            self.parameter_tables(tp.devices),
+            device=device,
+            rows=rows,
+            tp=tp,
+            fsdp=fsdp,
+            recomputed=self._recompute_mask(recomputed),
+            policy=policy,
         )
 
     def _make_activations(
-        self, rows: int, tp: int, pipelined: bool, recomputed: tuple[int, ...], gathering: Gathering
-    ) -> Activations:
-        return Activations(
+        self, *, rows: int, tp: int, pipelined: bool, recomputed: tuple[int, ...], policy: ParameterPolicy
+    ) -> ActivationMemory:
+        return ActivationMemory(
             self.sizes,
-            self.holdings(tp),
-            rows,
-            tp,
-            self._mask(recomputed),
+            self.parameter_tables(tp),
+            rows=rows,
+            tp=tp,
+            recomputed=self._recompute_mask(recomputed),
             pipelined=pipelined,
-            gathering=gathering,
+            policy=policy,
         )

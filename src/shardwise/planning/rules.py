@@ -3,24 +3,24 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardwise.planning.placement import Degrees
+from shardwise.planning.placement import Degrees, degrees_of
 from shardwise.planning.problem import Problem
-from shardwise.spec.layout import DEGREES, Layout
+from shardwise.spec.layout import Layout
 
 
-def refusal(problem: Problem, pinned: Mapping[str, Any]) -> str | None:
-    """A sentence without its full stop. Keys that are not in `pinned` are taken to be off."""
-    degrees = Degrees(*(pinned.get(key, 1) for key in DEGREES))
+def refusal(problem: Problem, fixed: Mapping[str, Any]) -> str | None:
+    """Why these keys cannot run, as a sentence without its full stop, or None. Others are taken to be off."""
+    degrees = degrees_of(fixed)
     available = len(problem.cluster.devices)
     if degrees.devices > available:
         verb = "is" if available == 1 else "are"
         return f"it needs {degrees.devices:,} devices, and there {verb} {available:,}"
     for key, why in problem.profile.refusals.items():
-        if pinned.get(key, getattr(Layout, key)) != getattr(Layout, key):
+        if fixed.get(key, getattr(Layout, key)) != getattr(Layout, key):
             return why
-    if pinned.get("recompute") and not problem.blocks:
+    if fixed.get("recompute") and not problem.blocks:
         return "no part of the model can safely run twice, so nothing can be recomputed"
-    return _tensor_refusal(problem, degrees) or _pipeline_refusal(problem, degrees, pinned.get("schedule"))
+    return _tensor_refusal(problem, degrees) or _pipeline_refusal(problem, degrees, fixed.get("schedule"))
 
 
 def _tensor_refusal(problem: Problem, degrees: Degrees) -> str | None:
@@ -46,7 +46,7 @@ def _pipeline_refusal(problem: Problem, degrees: Degrees, schedule: str | None) 
     if degrees.pp == 1:
         return None
     stages = degrees.pp * (2 if schedule == "interleaved" else 1)
-    cuts = problem.cuts_for(degrees)
+    cuts = problem.open_cuts(degrees)
     if len(cuts) + 1 >= stages:
         return None
     found = f"it needs {stages} stages, and the model "

@@ -7,7 +7,7 @@ from math import log2
 from shardwise.hardware.read import read_cluster
 from shardwise.hardware.resize import resized
 from shardwise.planning.no_fit import no_fit_error
-from shardwise.planning.planner import best_plan, pose
+from shardwise.planning.planner import best_plan, make_problem
 from shardwise.planning.search import Search
 from shardwise.spec.cluster import Cluster
 from shardwise.spec.plan import Plan, Scaling, ScalingPoint
@@ -25,12 +25,16 @@ def scale(
     network: str | None = None,
     memory_limit: int | str | None = None,
 ) -> Scaling:
-    """Each count takes the cluster's first devices. Raises `NoFitError` if nothing fits even all of them."""
-    whole = read_cluster(cluster, network)
-    size = len(whole.devices)
+    """Plans for the cluster's first 1, 2, 4, ... devices. The arguments are those of `plan`.
+
+    Raises:
+        NoFitError: Nothing fits even all the devices.
+    """
+    full = read_cluster(cluster, network)
+    size = len(full.devices)
     plans: dict[int, Plan | None] = {}
     for devices in sorted({*(2**power for power in range(size.bit_length())), size}):
-        problem = pose(profile, resized(whole, devices), batch_size, memory_limit)
+        problem = make_problem(profile, resized(full, devices), batch_size, memory_limit)
         search = Search(problem, {})
         search.explore()
         plans[devices] = best_plan(problem, {}, search) if search.found()[0].fits else None
@@ -40,18 +44,19 @@ def scale(
     fewest = min(rates)
     points = tuple(
         ScalingPoint(
-            devices,
-            each,
-            rates.get(devices, 0.0),
-            rates.get(devices, 0.0) / devices / (rates[fewest] / fewest),
+            devices=devices,
+            plan=each,
+            rows_per_second=rates.get(devices, 0.0),
+            efficiency=rates.get(devices, 0.0) / devices / (rates[fewest] / fewest),
         )
         for devices, each in plans.items()
     )
-    return Scaling(points, *_verdict(rates))
+    worthwhile_devices, verdict = _verdict(rates)
+    return Scaling(points, worthwhile_devices, verdict)
 
 
 def _verdict(rates: dict[int, float]) -> tuple[int, str]:
-    """The count with the most throughput, once each doubling has been charged the gain that it must bring."""
+    """The count with the most throughput, after charging each doubling the gain that it must bring."""
     best = max(rates, key=lambda devices: rates[devices] / _WORTHWHILE_GAIN ** log2(devices))
     named = "one device" if best == 1 else f"{best:,} devices"
     for devices, more in pairwise(rates):

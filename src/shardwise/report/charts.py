@@ -24,35 +24,35 @@ class BarPart(NamedTuple):
     tip: str
 
 
-def stacked_bar(pieces: Sequence[BarPart], full: float, limit: float | None = None) -> Element:
+def stacked_bar(parts: Sequence[BarPart], full: float, limit: float | None = None) -> Element:
     """A bar that stretches to its cell, which stands for `full`. `limit` is marked by a line."""
     shapes: list[Child] = []
     if limit is not None:
         shapes.append(tag("rect", class_="room", x=0, y=2, width=_percent(limit / full), height=16))
     start = 0.0
-    for piece in pieces:
-        x, width = _percent(start / full), _percent(piece.size / full)
+    for part in parts:
+        x, width = _percent(start / full), _percent(part.size / full)
         shapes.append(
-            tag("rect", tag("title", piece.tip), class_=piece.style, x=x, y=2, width=width, height=16)
+            tag("rect", tag("title", part.tip), class_=part.style, x=x, y=2, width=width, height=16)
         )
-        start += piece.size
+        start += part.size
     if limit is not None:
         x = _percent(limit / full)
         shapes.append(tag("line", class_="limit", x1=x, x2=x, y1=0, y2=20))
-    return tag("svg", shapes, class_="bar", role="img", aria_label=", ".join(piece.tip for piece in pieces))
+    return tag("svg", shapes, class_="bar", role="img", aria_label=", ".join(part.tip for part in parts))
 
 
 def timeline(plan: Plan) -> Element:
-    """Each pipeline position's forwards and backwards through one step."""
+    """Each pp rank's forwards and backwards through one step."""
     lane = max(12.0, min(30.0, 260 / plan.layout.pp))
     bottom = lane * plan.layout.pp
     end_seconds = max(plan.step_seconds, *(span.stop_seconds for span in plan.timeline))
     per_second = (_RIGHT - _LEFT) / end_seconds
     shapes: list[Child] = []
-    for position in range(plan.layout.pp):
-        y = position * lane
+    for pp_rank in range(plan.layout.pp):
+        y = pp_rank * lane
         shapes.append(tag("rect", class_="room", x=_LEFT, y=y, width=_RIGHT - _LEFT, height=lane - 3))
-        shapes.append(_label(f"position {position}", _LEFT - 8, y + lane / 2 + 2.5, "end"))
+        shapes.append(_label(f"pp rank {pp_rank}", _LEFT - 8, y + lane / 2 + 2.5, "end"))
     digits = len(str(max(span.microbatch for span in plan.timeline)))
     for backward in (False, True):
         spans = [span for span in plan.timeline if span.backward == backward]

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 from shardwise.report import charts, wording
 from shardwise.report.charts import BarPart
 from shardwise.report.markup import Child, tag
-from shardwise.spec.plan import MemorySplit, Plan, Scaling
+from shardwise.spec.plan import MemorySplit, Plan, Scaling, fullest
 from shardwise.spec.quantities import counted, format_bytes, format_seconds
 
 _TIME_PARTS = {name: name for name in ("compute", "update", "communication", "bubble")}
@@ -22,6 +22,7 @@ _MEMORY_PARTS = {
 
 
 def render_page(plan: Plan, scaling: Scaling | None = None) -> str:
+    """The whole HTML document."""
     style = tag("style")
     style.text = files("shardwise.report").joinpath("page.css").read_text(encoding="utf-8")
     head = tag(
@@ -52,12 +53,12 @@ def render_page(plan: Plan, scaling: Scaling | None = None) -> str:
 
 
 def _choice(plan: Plan) -> Element:
-    fullest = max(plan.memory, key=lambda device: device.peak_bytes / device.limit_bytes)
-    limit = f"a device, of {format_bytes(fullest.limit_bytes)}" + ("" if plan.fits else ": does not fit")
+    device = fullest(plan.memory)
+    limit = f"a device, of {format_bytes(device.limit_bytes)}" + ("" if plan.fits else ": does not fit")
     figures = [
         (format_seconds(plan.step_seconds), "a step"),
         (wording.rate(plan.batch_size / plan.step_seconds), "rows a second"),
-        (format_bytes(fullest.peak_bytes), limit),
+        (format_bytes(device.peak_bytes), limit),
         (f"{plan.layout.devices:,}", f"of {counted(plan.devices, 'device')} at work"),
     ]
     return tag(
@@ -102,8 +103,8 @@ def _layouts(plan: Plan) -> Element:
 
 def _time_bar(plan: Plan, full_seconds: float) -> Element:
     seconds = {part: getattr(plan.time, f"{part}_seconds") for part in _TIME_PARTS}
-    pieces = [BarPart(part, value, f"{part} {format_seconds(value)}") for part, value in seconds.items()]
-    bar = charts.stacked_bar(pieces, max(full_seconds, plan.step_seconds))
+    parts = [BarPart(part, value, f"{part} {format_seconds(value)}") for part, value in seconds.items()]
+    bar = charts.stacked_bar(parts, max(full_seconds, plan.step_seconds))
     return tag("div", bar, class_="off-scale") if plan.step_seconds > full_seconds else bar
 
 
@@ -111,7 +112,7 @@ def _memory(plan: Plan) -> Element:
     full_bytes = max(max(device.peak_bytes, device.limit_bytes) for device in plan.memory)
     rows = [
         _row(
-            f"Position {position}" if len(plan.memory) > 1 else "Fullest device",
+            f"Pipeline rank {pp_rank}" if len(plan.memory) > 1 else "Fullest device",
             _memory_bar(device, full_bytes),
             tag(
                 "span",
@@ -120,7 +121,7 @@ def _memory(plan: Plan) -> Element:
             ),
             format_bytes(device.limit_bytes),
         )
-        for position, device in enumerate(plan.memory)
+        for pp_rank, device in enumerate(plan.memory)
     ]
     table = _table(["Device", "Memory at its peak", "Peak", "Limit"], rows)
     return _section("memory", "Memory", _legend(_MEMORY_PARTS), table)
@@ -128,10 +129,10 @@ def _memory(plan: Plan) -> Element:
 
 def _memory_bar(device: MemorySplit, full_bytes: int) -> Element:
     sizes = {part: getattr(device, f"{part}_bytes") for part in _MEMORY_PARTS}
-    pieces = [
+    parts = [
         BarPart(part, size, f"{_MEMORY_PARTS[part]} {format_bytes(size)}") for part, size in sizes.items()
     ]
-    return charts.stacked_bar(pieces, full_bytes, device.limit_bytes)
+    return charts.stacked_bar(parts, full_bytes, device.limit_bytes)
 
 
 def _timeline(plan: Plan) -> Element:
@@ -163,7 +164,7 @@ def _cuts(plan: Plan) -> Element:
         )
         for index, stage in enumerate(plan.stages)
     ]
-    headers = ["Stage", "Its part of the model", "Position", "Weights", "In, a microbatch"]
+    headers = ["Stage", "Its part of the model", "Pipeline rank", "Weights", "In, a microbatch"]
     return _section("cuts", title, None, _table(headers, rows))
 
 

@@ -9,7 +9,7 @@ Child = Element | str | None | Iterable["Child"]
 
 
 def tag(name: str, *children: Child, **attributes: str | float) -> Element:
-    """`class_` becomes `class`, and `text_anchor` becomes `text-anchor`. A child that is None is left out."""
+    """An element. `class_` becomes `class`, `text_anchor` becomes `text-anchor`. None is skipped."""
     element = Element(name)
     for key, value in attributes.items():
         text = printable(value) if isinstance(value, str) else f"{round(value, 2):g}"

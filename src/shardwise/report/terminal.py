@@ -11,7 +11,7 @@ from rich.text import Text
 from shardwise.report import wording
 from shardwise.report.text import add_row, open_console, plain, print_list, table
 from shardwise.spec.layout import Layout
-from shardwise.spec.plan import Plan, Scaling
+from shardwise.spec.plan import Plan, Scaling, fullest
 from shardwise.spec.quantities import counted, format_bytes, format_seconds
 
 _BAR_CELLS = 20
@@ -51,10 +51,13 @@ def print_scaling(scaling: Scaling, console: Console | None = None) -> None:
         worthwhile = point.devices == scaling.worthwhile_devices
         add_row(
             rows,
-            *(">" if worthwhile else "", f"{point.devices:,}"),
+            ">" if worthwhile else "",
+            f"{point.devices:,}",
             _wrapped(point.plan.layout, console.width - _FIGURE_COLUMNS - 12),
-            *(format_seconds(point.plan.step_seconds), wording.rate(point.rows_per_second)),
-            *(f"{point.efficiency:.0%}", format_bytes(point.plan.peak_bytes)),
+            format_seconds(point.plan.step_seconds),
+            wording.rate(point.rows_per_second),
+            f"{point.efficiency:.0%}",
+            format_bytes(point.plan.peak_bytes),
             style="bold" if worthwhile else "",
         )
     console.print()
@@ -64,7 +67,7 @@ def print_scaling(scaling: Scaling, console: Console | None = None) -> None:
 
 
 def _layouts(plan: Plan, console: Console) -> Table:
-    """On a narrow terminal the bars give way, so that the layouts stay whole and can be copied."""
+    """The ranked table. On a narrow terminal it drops its bars, so that layouts can still be copied."""
     shown, full_seconds = wording.ranked(plan), wording.full_scale_seconds(plan)
     with_bars = _has_room_for_bars(plan, console)
     rows = table(["", "Layout"], ["Step", "Relative", "Memory"])
@@ -73,8 +76,10 @@ def _layouts(plan: Plan, console: Console) -> Table:
     for each in shown:
         add_row(
             rows,
-            *(">" if each is plan else "", _wrapped(each.layout, console.width - _FIGURE_COLUMNS)),
-            *(format_seconds(each.step_seconds), f"{each.step_seconds / plan.step_seconds:.2f}x"),
+            ">" if each is plan else "",
+            _wrapped(each.layout, console.width - _FIGURE_COLUMNS),
+            format_seconds(each.step_seconds),
+            f"{each.step_seconds / plan.step_seconds:.2f}x",
             format_bytes(each.peak_bytes) if each.fits else plain(wording.overshoot(each), "red"),
             *([_bar(each, full_seconds, console)] if with_bars else []),
             style="bold" if each is plan else "",
@@ -91,7 +96,7 @@ def _has_room_for_bars(plan: Plan, console: Console) -> bool:
 
 
 def _wrapped(layout: Layout, columns: int) -> Text:
-    """Breaks lines after commas only."""
+    """A layout string, with line breaks after commas only."""
     lines = wrap(str(layout).replace(",", ", "), max(columns, 1), break_long_words=False)
     whole = str(layout) if len(str(layout)) <= columns else "\n".join(lines)
     return Text(whole.replace(" ", ""))
@@ -118,12 +123,12 @@ def _footer(plan: Plan, console: Console) -> Text:
 
 
 def _choice(plan: Plan) -> Text:
-    fullest = max(plan.memory, key=lambda device: device.peak_bytes / device.limit_bytes)
+    device = fullest(plan.memory)
     return Text.assemble(
         plain(str(plan.layout), "bold green" if plan.fits else "bold red"),
         f" on {wording.devices_used(plan)}: {format_seconds(plan.step_seconds)} a step, ",
         f"{wording.rate(plan.batch_size / plan.step_seconds)} rows/s, ",
-        f"{format_bytes(fullest.peak_bytes)} of {format_bytes(fullest.limit_bytes)} a device.",
+        f"{format_bytes(device.peak_bytes)} of {format_bytes(device.limit_bytes)} a device.",
         plain("" if plan.fits else " It does not fit.", "bold red"),
     )
 

@@ -1,7 +1,6 @@
 """Terminal building blocks that show any string as it is: never as markup or as escape codes."""
 
 from collections.abc import Iterable, Sequence
-from typing import IO
 
 from rich import box
 from rich.console import Console
@@ -13,8 +12,8 @@ from shardwise.report.wording import printable
 _PIPE_COLUMNS = 120
 
 
-def open_console(file: IO[str] | None = None) -> Console:
-    console = Console(file=file, markup=False, emoji=False, highlight=False)
+def open_console() -> Console:
+    console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPE_COLUMNS
     return console
@@ -39,7 +38,7 @@ def add_row(to: Table, *cells: str | Text, style: str = "") -> None:
 
 
 def print_list(console: Console, title: str, lines: Iterable[str]) -> None:
-    """Prints nothing if there are no lines."""
+    """Prints a title and its bullet points, or nothing if there are none."""
     items = [plain(line) for line in lines]
     if items:
         console.print(plain(title, "bold"))

@@ -19,8 +19,8 @@ def workload(plan: Plan) -> str:
 
 
 def devices_used(plan: Plan) -> str:
-    used, held = plan.layout.devices, counted(plan.devices, "device")
-    return held if used == plan.devices else f"{used:,} of {held}"
+    used, available = plan.layout.devices, counted(plan.devices, "device")
+    return available if used == plan.devices else f"{used:,} of {available}"
 
 
 def confidence(plan: Plan) -> str:
@@ -33,7 +33,7 @@ def confidence(plan: Plan) -> str:
 
 
 def ranked(plan: Plan) -> list[Plan]:
-    """The leaders, and however far behind they are, one device and each technique alone on all devices."""
+    """The layouts to show: the best few, and then one device and each axis alone on all devices."""
     plans = [plan, *plan.alternatives]
     shown = set(range(_SHOWN_LEADERS))
     for key, degree in (("devices", 1), *((key, plan.devices) for key in DEGREES)):
@@ -51,6 +51,7 @@ def ruled_out(plan: Plan) -> list[str]:
 
 
 def overshoot(plan: Plan) -> str:
+    """By how much a plan does not fit."""
     return f"{format_bytes(max(device.peak_bytes - device.limit_bytes for device in plan.memory))} over"
 
 

@@ -10,7 +10,7 @@ from shardwise.spec.quantities import format_bytes
 
 
 def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    """Leaves `path` complete or as it was."""
+    """Writes a text file by a rename, so that `path` is either complete or as it was."""
     target = Path(os.path.realpath(path))
     partial = target.parent / f".shardwise-{uuid4().hex}.partial"
     try:

@@ -1,5 +1,6 @@
 """A layout with everything that the runtime needs to follow it, and the figures behind it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from shardwise.spec.layout import Layout
@@ -27,9 +28,9 @@ class MemorySplit:
     optimizer_bytes: int
     activation_bytes: int
     buffer_bytes: int
-    """Gathered shards, messages and other scratch."""
+    """All-gathered parameters, messages and other scratch."""
     reserve_bytes: int
-    """The context and the margin."""
+    """The CUDA context, NCCL's communicators and a safety margin."""
     limit_bytes: int
 
     @property
@@ -47,9 +48,18 @@ class MemorySplit:
         return self.tensor_bytes + self.reserve_bytes
 
 
+def fullness(device: MemorySplit) -> float:
+    """A device's peak as a share of its limit."""
+    return device.peak_bytes / device.limit_bytes
+
+
+def fullest(devices: Iterable[MemorySplit]) -> MemorySplit:
+    return max(devices, key=fullness)
+
+
 @dataclass(frozen=True)
 class Stage:
-    """Consecutive calls. Stage `i` runs at pipeline position `i % pp`."""
+    """A pipeline stage: the calls of units from `start` up to `stop`. Stage `i` runs on pp rank `i % pp`."""
 
     start: int
     stop: int
@@ -65,6 +75,7 @@ class Span:
     """One action on the simulated timeline."""
 
     position: int
+    """The pp rank."""
     stage: int
     microbatch: int
     backward: bool
@@ -74,6 +85,11 @@ class Span:
 
 @dataclass(frozen=True)
 class Plan:
+    """How to train one model on one cluster, with the predicted time and memory, and the reasons.
+
+    The fields are a plan file's keys. A new one goes last, with a default, which older files take.
+    """
+
     layout: Layout
     stages: tuple[Stage, ...]
     recomputed: tuple[int, ...]
@@ -81,12 +97,14 @@ class Plan:
     shares: tuple[float, ...]
     """Each replica's part of a batch."""
     axes: tuple[str, ...]
-    """The order of "pp", "dp", "fsdp" and "tp" over the ranks, outermost first."""
+    """The order of the mesh's axes over the ranks, outermost first."""
     bucket_bytes: int
+    """The size of the gradient buckets that `dp` reduces."""
 
     model: str
     model_digest: str
     weight_items: int
+    """The model's parameter count."""
     cluster: str
     devices: int
     """How many the cluster has. The layout may leave some idle."""
@@ -96,8 +114,9 @@ class Plan:
     step_seconds: float
     time: TimeSplit
     memory: tuple[MemorySplit, ...]
-    """For each pipeline position, its fullest device."""
+    """For each pp rank, its fullest device."""
     measured: bool
+    """The model was timed on these devices, and not only counted."""
     expected_error: float
     """The typical relative error of `step_seconds`."""
 
@@ -172,6 +191,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class ScalingPoint:
+    """The best plan for one device count."""
+
     devices: int
     plan: Plan | None
     """None if nothing fits."""
@@ -182,6 +203,8 @@ class ScalingPoint:
 
 @dataclass(frozen=True)
 class Scaling:
+    """How throughput grows with the number of devices."""
+
     points: tuple[ScalingPoint, ...]
     """For 1, 2, 4, ... devices, and last for the whole cluster."""
     worthwhile_devices: int

@@ -6,6 +6,8 @@ Precision = Literal["fp32", "bf16", "fp16", "bf16-master", "bf16-true"]
 
 
 class Policy(NamedTuple):
+    """The types in which a precision computes and updates."""
+
     half: Literal["bf16", "fp16"] | None
     """The 16-bit type that it asks for."""
     autocast: bool
@@ -19,7 +21,7 @@ class Policy(NamedTuple):
 
     @property
     def scales_loss(self) -> bool:
-        """Small gradients underflow in fp16. bf16 has fp32's range."""
+        """Whether the loss is scaled. Small gradients underflow in fp16, while bf16 has fp32's range."""
         return self.half == "fp16"
 
 

@@ -9,7 +9,7 @@ from shardwise.spec.structure import Structure
 
 @dataclass(frozen=True)
 class ByRows:
-    """A quantity that grows in step with a microbatch's rows."""
+    """A quantity that is linear in a microbatch's rows."""
 
     fixed: float = 0.0
     per_row: float = 0.0
@@ -40,15 +40,15 @@ class Work:
     forward: tuple[Operator, ...] = ()
     backward: tuple[Operator, ...] = ()
     saved_bytes: ByRows = ByRows()
-    """Held from forward to backward. Weights are not included; their 16-bit copies are."""
+    """The activations saved for backward. Parameters are not included; autocast's copies of them are."""
     divided_saved_bytes: ByRows = ByRows()
     """The part of `saved_bytes` that `tp` divides."""
     recomputed_saved_bytes: ByRows = ByRows()
-    """What is held instead under recompute: the inputs."""
+    """What is saved instead under recompute: the inputs."""
     forward_scratch_bytes: ByRows = ByRows()
     """The forward's peak, above what earlier work saved."""
     backward_scratch_bytes: ByRows = ByRows()
-    """The backward's peak, above what earlier work saved and apart from the weights' gradients."""
+    """The backward's peak, above what earlier work saved and apart from the parameters' gradients."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class Collective:
 
 @dataclass(frozen=True)
 class Segment:
+    """The costs of one call of a unit, and of the glue that follows it."""
+
     unit: Work
     glue: Work
     entry_bytes: ByRows
@@ -84,22 +86,26 @@ class TensorSplit:
     joined: frozenset[int] = frozenset()
     """Cuts that lie inside a split pair, and so are closed under `tp`."""
     notes: tuple[str, ...] = ()
-    """What stays whole, and why."""
+    """What is not split, and why."""
 
 
 @dataclass(frozen=True)
 class OptimizerCost:
+    """The memory that an optimizer needs."""
+
     name: str
     state_ratio: float
-    """Bytes of state for each byte of trainable weights."""
+    """Bytes of state for each byte of trainable parameters."""
     scratch_ratio: float
-    """Temporary bytes during an update, for each byte of the weights that it updates at once."""
+    """Temporary bytes during an update, for each byte of the parameters that it updates at once."""
     updates_all_at_once: bool
-    """It takes all weights together (foreach), not one by one."""
+    """It takes all parameters together (foreach), not one by one."""
 
 
 @dataclass(frozen=True)
 class SegmentTime:
+    """One segment's measured times, for one microbatch."""
+
     unit_forward_seconds: float
     unit_backward_seconds: float
     glue_forward_seconds: float
@@ -124,6 +130,8 @@ class Timings:
 
 @dataclass(frozen=True)
 class Profile:
+    """All that the planner knows of a model, its optimizer and its loss."""
+
     model: str
     """The model's class name."""
     structure: Structure
@@ -133,10 +141,10 @@ class Profile:
     example_rows: int
     batch_bytes: ByRows
     constant_bytes: int
-    """Held whole by every working device: buffers and `frozen` modules."""
+    """What every working device keeps unsharded: buffers and `frozen` modules."""
     tensor_split: TensorSplit = TensorSplit()
     keeps_average: bool = False
-    """A moving average of the trainable weights is kept, divided like the optimizer's state."""
+    """A moving average of the trainable parameters is kept, sharded like the optimizer's state."""
     compiled: bool = False
     """Units run under `torch.compile`, which keeps the weights' 16-bit copies under every layout."""
     refusals: dict[str, str] = field(default_factory=dict)

@@ -19,14 +19,17 @@ class Box(NamedTuple):
 
 @dataclass(frozen=True)
 class ShardSpec:
-    """`ranges` along `dim` are joined in order; then `span` of that result, flattened, is kept."""
+    """A rank's shard of a tensor, cut first by `tp` and then by `fsdp` or `zero`.
+
+    `ranges` along `dim` are joined in order; then `span` of that result, flattened, is kept.
+    """
 
     full_shape: tuple[int, ...]
     dim: int = 0
     ranges: tuple[tuple[int, int], ...] | None = None
     """The tensor-parallel part. None keeps everything."""
     span: tuple[int, int] | None = None
-    """The `fsdp` or `zero` part, which makes the piece one-dimensional. None keeps everything."""
+    """The `fsdp` or `zero` part, which makes the shard one-dimensional. None keeps everything."""
 
     @property
     def is_whole(self) -> bool:
@@ -46,12 +49,12 @@ class ShardSpec:
         return self.joined_shape if self.span is None else (self.span[1] - self.span[0],)
 
     def slabs(self) -> list[Box]:
-        """Boxes of the joined tensor whose elements, one box after another, make up the piece."""
+        """Boxes of the joined tensor whose elements, one box after another, make up the shard."""
         start, stop = self.span or (0, prod(self.joined_shape))
         return list(_boxes_of_span(self.joined_shape, start, stop))
 
     def origins(self, slab: Box) -> Iterator[tuple[Box, Box]]:
-        """The parts of a slab: each as a box of the slab, and as the same box of the whole tensor."""
+        """The parts of a slab: each as a box of the slab, and as the same box of the full tensor."""
         corner = (0,) * len(slab.sizes)
         if self.ranges is None:
             yield Box(corner, slab.sizes), slab
@@ -71,22 +74,22 @@ class ShardSpec:
 
 
 def _boxes_of_span(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
-    """A run of a flattened tensor is a partial row, whole rows and a partial row, and so on inwards."""
+    """A flat span as boxes: a partial row, whole rows, a partial row, and so on inwards."""
     if not shape:
         yield from [Box((), ())] * (stop - start)
         return
-    row_items = prod(shape[1:])
+    row_numel = prod(shape[1:])
     while start < stop:
-        row, skipped = divmod(start, row_items)
-        rows = 0 if skipped else (stop - start) // row_items
+        row, skipped = divmod(start, row_numel)
+        rows = 0 if skipped else (stop - start) // row_numel
         if rows:
             yield Box(_replace((0,) * len(shape), 0, row), _replace(shape, 0, rows))
-            start += rows * row_items
+            start += rows * row_numel
         else:
-            items = min(row_items - skipped, stop - start)
-            for inner in _boxes_of_span(shape[1:], skipped, skipped + items):
+            numel = min(row_numel - skipped, stop - start)
+            for inner in _boxes_of_span(shape[1:], skipped, skipped + numel):
                 yield Box((row, *inner.offsets), (1, *inner.sizes))
-            start += items
+            start += numel
 
 
 def _replace(values: tuple[int, ...], dim: int, value: int) -> tuple[int, ...]:

@@ -19,17 +19,17 @@ class ParameterSpec:
     name: str
     shape: tuple[int, ...]
     element_bytes: int
-    """Of its master type, in which it is stored and updated, and its gradient is summed."""
+    """The size of its master type, in which it is stored and updated, and its gradient is summed."""
     trainable: bool
     segments: tuple[int, ...]
     """The segments that need it. Empty if the probe never met it: then every stage holds it."""
     unit: str | None
-    """The unit for each of whose calls, which are `segments`, `fsdp` gathers it. None if glue or several
-    units touch it: `fsdp` then keeps it whole from a step's start to its end."""
+    """The one unit that uses it, in the calls that are `segments`. None if glue or several units use it.
+    `spec.fsdp` says what follows from that."""
     compute_element_bytes: int = 0
-    """Of the type that forward sees, if it is narrower than the master type."""
+    """The size of the type that forward sees, if that is narrower than the master type. Otherwise 0."""
     autocast_only: bool = False
-    """Forward uses only the 16-bit copy that autocast makes of it, so `fsdp` gathers that."""
+    """Forward uses only the 16-bit copy that autocast makes of it, so `fsdp` all-gathers that."""
 
     @property
     def numel(self) -> int:
@@ -45,6 +45,7 @@ class ParameterSpec:
 
     @property
     def gathered_bytes(self) -> int:
+        """Its size in the type that `fsdp` all-gathers."""
         return 2 * self.numel if self.autocast_only else self.compute_bytes
 
 
@@ -54,7 +55,7 @@ class Call:
 
     unit: str
     kind: int
-    """Equal for calls that cost the same: one class, with the same weight and input shapes."""
+    """Equal for calls that cost the same: one class, with the same parameter and input shapes."""
     recomputable: bool
     """A block that `recompute` may choose."""
     checkpointed: bool
@@ -90,6 +91,8 @@ class Cut:
 
 @dataclass(frozen=True)
 class Structure:
+    """A model's calls of units, in order, with the cuts between them and the parameters that they use."""
+
     calls: tuple[Call, ...]
     cuts: tuple[Cut, ...]
     """`cuts[i]` lies before `calls[i]`; `cuts[0]` is always refused."""
@@ -107,6 +110,6 @@ class Structure:
 
 
 def model_digest(parameters: Sequence[ParameterSpec]) -> str:
-    """Equal for models whose weights have the same names and shapes."""
+    """A hash of the parameters' names and shapes."""
     listing = "\n".join(sorted(f"{parameter.name} {tuple(parameter.shape)}" for parameter in parameters))
     return sha256(listing.encode()).hexdigest()[:16]

@@ -2,7 +2,7 @@
 
 # Fitted to published runs on GPUs.
 MATMUL_EFFICIENCY = 0.85
-"""What a model's matrix products sustain, as a share of the device's best large product."""
+"""What a model's matmuls sustain, as a share of the device's best large matmul."""
 ATTENTION_EFFICIENCY = 0.35
 """The same for a fused attention kernel."""
 MEMORY_EFFICIENCY = 0.93
@@ -10,7 +10,7 @@ MEMORY_EFFICIENCY = 0.93
 KERNEL_SECONDS = 2e-6
 """What a GPU loses in each kernel, while it fills and drains."""
 LAUNCH_SECONDS = 29e-6
-"""What the host needs to issue one operator to a GPU."""
+"""What the host needs to launch one operator on a GPU."""
 
 # The runtime's own work on the host, rounded from runs on CPUs.
 CPU_OPERATOR_SECONDS = 8e-6
@@ -18,13 +18,13 @@ CPU_OPERATOR_SECONDS = 8e-6
 COLLECTIVE_SECONDS = 150e-6
 """Starting a collective on a CPU, and waiting for it."""
 MESSAGE_SECONDS = 300e-6
-"""Describing a pipeline's message, or reading its description."""
+"""Writing or reading the header that gives a pipeline message's shapes."""
 RECOMPUTE_SECONDS = 300e-6
-"""Keeping and restoring the random state and the inputs of one recomputed unit."""
+"""Saving and restoring the RNG state and the inputs of one recomputed unit."""
 ACTION_SECONDS = 200e-6
 """Setting up one microbatch's forward or backward."""
 REPLAY_SECONDS = 20e-6
-"""Standing in for one unit of an earlier stage."""
+"""Skipping one unit of an earlier stage, while a stage replays the glue before it."""
 STEP_SECONDS = 600e-6
 """Splitting the batch, and the bookkeeping around the update."""
 
@@ -36,4 +36,6 @@ MEMORY_MARGIN = 0.08
 """The share added to tensors' bytes for fragmentation and for the estimate's error."""
 
 MEASURED_ERROR = 0.20
+"""The typical relative error of a step's time, from timings."""
 COUNTED_ERROR = 0.20
+"""The same, from operator counts."""

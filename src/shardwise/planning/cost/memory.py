@@ -1,31 +1,205 @@
-"""What a device holds at its peak: in its first backward, in a later one, or in the update."""
+"""A device's memory: the model's state, activations, their peak in a step, and what lies outside tensors."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.planning.cost.activations import Sizes
-from shardwise.planning.cost.parameters import Gathering, ParameterBytes, ParameterTables
-from shardwise.planning.cost.ranges import Array, Series
+from shardwise.planning.cost import constants
+from shardwise.planning.cost.activations import SegmentSizes
+from shardwise.planning.cost.parameters import ParameterBytes, ParameterPolicy, ParameterTables
+from shardwise.planning.cost.ranges import Array, Series, following, preceding
+from shardwise.spec.cluster import Cluster, Device
 from shardwise.spec.layout import Layout
 from shardwise.spec.profile import Profile
 
 
+class ModelState(NamedTuple):
+    """A device's bytes that do not depend on the batch."""
+
+    parameters: Array
+    gradients: Array
+    optimizer: Array
+
+    @property
+    def total(self) -> Array:
+        total: Array = self.parameters + self.gradients + self.optimizer
+        return total
+
+
+def model_state_bytes(
+    parameters: ParameterBytes, *, fsdp: int, zero_degree: int, state_ratio: float
+) -> ModelState:
+    """ZeRO's formula. With `P` bytes of parameters in their master types, of which `T` are trainable:
+
+        parameters = P / fsdp
+        gradients  = T / fsdp
+        optimizer  = T / fsdp * state_ratio / zero_degree
+
+    Where a 16-bit copy lies beside an fp32 master, the copy is the parameter, and the master, at twice its
+    size, counts as optimizer state.
+    """
+    copies = half_copy_bytes(parameters, fsdp)
+    gradients = parameters.trainable_bytes / fsdp
+    return ModelState(
+        parameters=(parameters.master_bytes - copies) / fsdp,
+        gradients=gradients,
+        optimizer=2 * copies / zero_degree + gradients / zero_degree * state_ratio,
+    )
+
+
+def half_copy_bytes(parameters: ParameterBytes, fsdp: int) -> Array:
+    """The 16-bit copies that lie beside fp32 masters. `fsdp` keeps none: it casts for each all-gather."""
+    return parameters.half_bytes * (fsdp == 1)
+
+
+def zero_degree(layout: Layout) -> int:
+    """The ranks over which `zero` shards the optimizer's state."""
+    return layout.dp if layout.zero else 1
+
+
+def optimizer_state_ratio(profile: Profile) -> float:
+    """Bytes of optimizer state, with any moving average, for each byte of trainable parameters."""
+    return profile.optimizer.state_ratio + profile.keeps_average
+
+
+def context_bytes(cluster: Cluster, device: Device, communicators: int) -> int:
+    """A GPU's memory outside torch's allocator: `CUDA context + communicators * the bytes of one`.
+
+    A measured device's memory is what was free, so its context is already out of it.
+    """
+    if device.kind != "cuda":
+        return 0
+    links = (cluster.within_host, cluster.between_hosts)
+    measured = [link.communicator_bytes for link in links if link and link.communicator_bytes is not None]
+    each = max(measured, default=constants.COMMUNICATOR_BYTES)
+    return communicators * each + constants.CONTEXT_BYTES * (not cluster.measured)
+
+
+def reserve_bytes(tensor_bytes: float, context_bytes: int) -> int:
+    """What a device needs besides its tensors: `tensors * margin + context`."""
+    return int(tensor_bytes * constants.MEMORY_MARGIN + context_bytes)
+
+
+def tensor_budget_bytes(limit_bytes: int, context_bytes: int) -> float:
+    """The most bytes of tensors that fit with their reserve: `(limit - context) / (1 + margin)`."""
+    return max(1.0, (limit_bytes - context_bytes) / (1 + constants.MEMORY_MARGIN))
+
+
 class StageBytes(NamedTuple):
-    """`saved` adds up over a position's stages. The rest comes and goes while one of them runs."""
+    """One microbatch's memory in a stage. `saved` adds up over a rank's stages; the rest do not."""
 
     saved: Array
-    activation_rise: Array
-    """How far one microbatch's activations rise above what it saves."""
-    first_rise: Array
+    """The activations that are kept from forward to backward."""
+    transient: Array
+    """How far the activations rise above `saved`."""
+    first_transient: Array
     """The same with the gradients, which the first backward allocates as it frees activations."""
-    later_rise: Array
+    later_transient: Array
     """The same where gradients exist, so that each new one lives only until it has been added."""
     largest_gradient: Array
-    largest_unit: Array
+    fsdp_transient: Array
+    """The peak of the units' unsharded parameters and gradients."""
+
+
+class ActivationMemory:
+    """One microbatch's memory, segment by segment. `recomputed` is a mask of the segments."""
+
+    def __init__(
+        self,
+        sizes: SegmentSizes,
+        tables: ParameterTables,
+        *,
+        rows: int,
+        tp: int,
+        recomputed: Array,
+        pipelined: bool,
+        policy: ParameterPolicy,
+    ) -> None:
+        self._tables = tables
+        unit, glue = sizes.unit.at(rows, tp), sizes.glue.at(rows, tp)
+        unit_saved = np.where(
+            recomputed, unit.recomputed_saved, np.maximum(unit.saved - policy.unsaved_bytes(tables), 0)
+        )
+        self.saved = Series(unit_saved + glue.saved)
+        self._entry, self._entry_gradient = sizes.entry.at(rows), sizes.entry_gradient.at(rows)
+        entry_saved = sizes.entry_saved.at(rows)
+        # A ReLU's output is saved once in the whole model. Across a cut, each side keeps its own copy.
+        shared = entry_saved * ~np.append(False, recomputed)
+        self._sent, self._received = self._entry - shared, shared * ~np.append(recomputed, False)
+
+        # Each segment's peaks, on top of what the segments before it have saved.
+        before = self.saved.before[:-1]
+        # A recomputed unit keeps its input itself, where its peaks take it to be an earlier unit's.
+        before_unit = before + entry_saved[:-1] * recomputed
+        tp_gathered = sizes.tp_gathered_bytes(rows) * (tp > 1)
+        forward = before + np.maximum(
+            np.maximum(unit.forward_peak, 2 * tp_gathered), unit_saved + glue.forward_peak
+        )
+        glue_backward = before + unit_saved + glue.backward_peak
+        second_forward = (unit.forward_peak + self._entry_gradient[1:]) * recomputed
+        unit_backward = before_unit + np.maximum(unit.backward_peak, np.maximum(second_forward, tp_gathered))
+        self._forward_peak = Series(forward)
+        self._peak = Series(np.maximum(forward, np.maximum(glue_backward, unit_backward)))
+        self.transient_bytes = float(self._peak.values.max()) - self.saved.total
+        """How far the whole model's activations rise above what it saves."""
+
+        # Backward's peaks with the gradients. Under fsdp, a unit's own are counted with its parameters.
+        gradients = tables.root_gradients if policy.sharded else tables.gradients
+        started = tables.started_gradient_bytes
+        unit_first = np.maximum(unit_backward + gradients.newest_bytes, before + started.values)
+        self._first_backward_peak = Series(np.maximum(glue_backward, unit_first) - started.before[1:])
+        self._later_backward_peak = Series(
+            np.maximum(glue_backward, unit_backward + gradients.newest_bytes)
+            + gradients.waiting_bytes * (not pipelined)
+        )
+        self._fsdp = _FsdpMemory(tables, reshards=policy.reshards)
+
+    def in_ranges(self, starts: Array, stops: Array) -> StageBytes:
+        """Each range as a stage, which keeps what it sends until backward, and has room for one message."""
+        message = np.maximum(self._entry[starts], self._entry_gradient[stops])
+        base = self.saved.before[stops] - message
+        forward = self._forward_peak.max(starts, stops)
+        started = self._tables.started_gradient_bytes.before[stops]
+        return StageBytes(
+            saved=self.saved.sum(starts, stops) + self._received[starts] + self._sent[stops],
+            transient=self._peak.max(starts, stops) - base,
+            first_transient=np.maximum(forward, self._first_backward_peak.max(starts, stops) + started)
+            - base,
+            later_transient=np.maximum(forward, self._later_backward_peak.max(starts, stops)) - base,
+            largest_gradient=self._tables.largest_gradient_bytes.max(starts, stops),
+            fsdp_transient=self._fsdp.peak_bytes(starts, stops),
+        )
+
+
+class _FsdpMemory:
+    """The unsharded parameters and gradients that `fsdp` has at once, in a unit's backward.
+
+    One unit is in use, the one before it is being prefetched, and the gradient of the one after it is being
+    reduce-scattered. Then its own is copied into a reduce-scatter buffer, beside two prefetched units.
+    """
+
+    def __init__(self, tables: ParameterTables, *, reshards: bool) -> None:
+        unit_bytes = tables.unit_bytes * reshards
+        in_use = unit_bytes + tables.unit_gradient_bytes
+        prefetching, scattering = preceding(unit_bytes), following(tables.unit_trainable_bytes)
+        copying = tables.unit_gradient_bytes + tables.unit_trainable_bytes
+        self._between = Series(
+            prefetching + np.maximum(in_use + scattering, copying + preceding(prefetching))
+        )
+        # A stage of one or two units has no unit with both neighbours.
+        self._alone = np.maximum(in_use, copying)
+        self._first_of_two = np.maximum(self._alone, in_use + scattering)
+        self._second_of_two = self._alone + prefetching
+
+    def peak_bytes(self, starts: Array, stops: Array) -> Array:
+        of_two = np.maximum(self._first_of_two[starts], self._second_of_two[stops - 1])
+        short = np.where(stops - starts == 1, self._alone[starts], of_two)
+        return np.where(stops - starts > 2, self._between.max(starts, stops), short)
 
 
 class DeviceBytes(NamedTuple):
+    """A device's tensors at its peak."""
+
     parameters: Array
     gradients: Array
     optimizer: Array
@@ -38,133 +212,54 @@ class DeviceBytes(NamedTuple):
         return total
 
 
-class Activations:
-    """One microbatch's memory, segment by segment."""
-
-    def __init__(
-        self,
-        sizes: Sizes,
-        holdings: ParameterTables,
-        rows: int,
-        tp: int,
-        recomputed: Array,
-        *,
-        pipelined: bool,
-        gathering: Gathering,
-    ) -> None:
-        self._holdings = holdings
-        unit, glue = sizes.unit(rows, tp), sizes.glue(rows, tp)
-        unit_saved = np.where(
-            recomputed, unit.recomputed_saved, np.maximum(unit.saved - gathering.unsaved_bytes(holdings), 0)
-        )
-        self.saved = Series(unit_saved + glue.saved)
-        self._entry, self._entry_gradient = sizes.entry.at(rows), sizes.entry_gradient.at(rows)
-        # A ReLU's output is saved once in the whole model. Across a cut, each side keeps its own copy.
-        shared = sizes.entry_saved.at(rows) * ~np.append(False, recomputed)
-        self._sent, self._received = self._entry - shared, shared * ~np.append(recomputed, False)
-
-        before = self.saved.before[:-1]
-        # A recomputed unit keeps its input itself, where its peaks take it to be an earlier unit's.
-        before_unit = before + sizes.entry_saved.at(rows)[:-1] * recomputed
-        gathered = sizes.gathered_bytes(rows) * (tp > 1)
-        forward = before + np.maximum(
-            np.maximum(unit.forward_peak, 2 * gathered), unit_saved + glue.forward_peak
-        )
-        glue_backward = before + unit_saved + glue.backward_peak
-        again = (unit.forward_peak + self._entry_gradient[1:]) * recomputed
-        unit_backward = before_unit + np.maximum(unit.backward_peak, np.maximum(again, gathered))
-        self._forward = Series(forward)
-        self._activations = Series(np.maximum(forward, np.maximum(glue_backward, unit_backward)))
-        self.whole_rise_bytes = float(self._activations.values.max()) - self.saved.total
-
-        newest = holdings.newest_loose_gradient_bytes if gathering.sharded else holdings.newest_gradient_bytes
-        started = holdings.started_bytes
-        unit_first = np.maximum(unit_backward + newest, before + started.values)
-        self._first = Series(np.maximum(glue_backward, unit_first) - started.before[1:])
-        waiting = (holdings.loose_waiting_bytes if gathering.sharded else holdings.waiting_bytes) * (
-            not pipelined
-        )
-        self._later = Series(np.maximum(glue_backward, unit_backward + newest) + waiting)
-        # One unit in use, the next being gathered and the last one's gradient being scattered.
-        unit_bytes = holdings.unit_bytes * gathering.reshards
-        in_use = unit_bytes + holdings.unit_gradient_bytes
-        arriving, scattering = np.append(0, unit_bytes[:-1]), np.append(holdings.unit_trainable_bytes[1:], 0)
-        # Then its gradient is copied into the buffer that is scattered, beside the next two units.
-        copying = holdings.unit_gradient_bytes + holdings.unit_trainable_bytes
-        alone = np.maximum(in_use, copying)
-        self._units = Series(
-            arriving + np.maximum(in_use + scattering, copying + np.append(0, arriving[:-1]))
-        )
-        self._short_stage_units = alone, np.maximum(alone, in_use + scattering), alone + arriving
-
-    def of(self, starts: Array, stops: Array) -> StageBytes:
-        """A stage keeps what it sends until that microbatch's backward, and has room for one message."""
-        message = np.maximum(self._entry[starts], self._entry_gradient[stops])
-        base = self.saved.before[stops] - message
-        forward = self._forward.max(starts, stops)
-        first = self._first.max(starts, stops) + self._holdings.started_bytes.before[stops]
-        return StageBytes(
-            saved=self.saved.sum(starts, stops) + self._received[starts] + self._sent[stops],
-            activation_rise=self._activations.max(starts, stops) - base,
-            first_rise=np.maximum(forward, first) - base,
-            later_rise=np.maximum(forward, self._later.max(starts, stops)) - base,
-            largest_gradient=self._holdings.largest_gradient_bytes.max(starts, stops),
-            largest_unit=self._gathered(starts, stops),
-        )
-
-    def _gathered(self, starts: Array, stops: Array) -> Array:
-        """A stage of one or two units has no unit with both neighbours."""
-        alone, first, second = self._short_stage_units
-        short = np.where(stops - starts == 1, alone[starts], np.maximum(first[starts], second[stops - 1]))
-        return np.where(stops - starts > 2, self._units.max(starts, stops), short)
-
-
-def stored_bytes(held: ParameterBytes, fsdp: int, owners: int) -> tuple[Array, Array]:
-    """A device's weights, and the fp32 masters beside them, which `zero` divides among `owners`.
-
-    `fsdp` stores only its shard of the masters, and rounds it for each gather.
-    """
-    rounded = held.rounded_bytes * (fsdp == 1)
-    return (held.bytes - rounded) / fsdp, 2 * rounded / owners
-
-
-def device_bytes(
+def peak_bytes(
     profile: Profile,
     layout: Layout,
-    held: ParameterBytes,
+    parameters: ParameterBytes,
     stage: StageBytes,
-    live: Array,
+    *,
     rows: int,
     microbatches: int,
+    live_microbatches: Array,
 ) -> DeviceBytes:
-    """For a position whose replica has `rows`, and that keeps `live` of its `microbatches` at once."""
-    gradients = held.trainable_bytes / layout.fsdp
-    owners = layout.dp if layout.zero else 1
-    updated = gradients / owners
-    optimizer = profile.optimizer
-    at_once = updated if optimizer.updates_all_at_once else np.minimum(updated, stage.largest_gradient)
-    lasting = held.loose_bytes if layout.reshard else held.gathered_bytes
-    gathered = (lasting + held.loose_trainable_bytes + stage.largest_unit) * (layout.fsdp > 1)
-    parameters, masters = stored_bytes(held, layout.fsdp, owners)
+    """A pp rank's peak: `parameters + optimizer state + batch + max(backward, update)`, where
 
-    if layout.replicas > 1:  # The buckets outlive the step.
-        activations, passing = live * stage.saved + stage.later_rise, gradients
-    else:
-        activations = live * stage.saved + stage.activation_rise
-        passing = np.maximum(stage.first_rise - stage.activation_rise, 0)
-        if microbatches > 1:
-            later = np.minimum(live, microbatches - 1) * stage.saved + stage.later_rise
-            is_later = later + gradients > activations + passing
-            activations, passing = (
-                np.where(is_later, later, activations),
-                np.where(is_later, gradients, passing),
-            )
-    scratch = optimizer.scratch_ratio * at_once
-    in_update = gradients + scratch > activations + passing + gathered
-    return DeviceBytes(
-        parameters=parameters + profile.constant_bytes,
-        gradients=np.where(in_update, gradients, passing),
-        optimizer=masters + updated * (optimizer.state_ratio + profile.keeps_average),
-        activations=np.where(in_update, 0.0, activations) + profile.batch_bytes.at(rows),
-        buffers=np.where(in_update, scratch, gathered),
+        backward = gradients + live_microbatches * saved + transient + what fsdp has unsharded
+        update   = gradients + the optimizer's scratch
+
+    `rows` and `microbatches` are its replica's.
+    """
+    shards, optimizer = zero_degree(layout), profile.optimizer
+    state = model_state_bytes(
+        parameters, fsdp=layout.fsdp, zero_degree=shards, state_ratio=optimizer_state_ratio(profile)
     )
+    if layout.replicas > 1:  # The gradients' buckets outlive the step.
+        activations, gradients = live_microbatches * stage.saved + stage.later_transient, state.gradients
+    else:
+        activations, gradients = _unbucketed_peak(stage, state.gradients, microbatches, live_microbatches)
+    lasting = parameters.root_bytes if layout.reshard else parameters.unsharded_bytes
+    unsharded = (lasting + parameters.root_trainable_bytes + stage.fsdp_transient) * (layout.fsdp > 1)
+    updated = state.gradients / shards
+    at_once = updated if optimizer.updates_all_at_once else np.minimum(updated, stage.largest_gradient)
+    scratch = optimizer.scratch_ratio * at_once
+    in_update = state.gradients + scratch > activations + gradients + unsharded
+    return DeviceBytes(
+        parameters=state.parameters + profile.constant_bytes,
+        gradients=np.where(in_update, state.gradients, gradients),
+        optimizer=state.optimizer,
+        activations=np.where(in_update, 0.0, activations) + profile.batch_bytes.at(rows),
+        buffers=np.where(in_update, scratch, unsharded),
+    )
+
+
+def _unbucketed_peak(
+    stage: StageBytes, gradient_bytes: Array, microbatches: int, live_microbatches: Array
+) -> tuple[Array, Array]:
+    """Activations and gradients at the higher peak: of the first backward, or of a later one."""
+    activations = live_microbatches * stage.saved + stage.transient
+    gradients = np.maximum(stage.first_transient - stage.transient, 0)
+    if microbatches == 1:
+        return activations, gradients
+    later = np.minimum(live_microbatches, microbatches - 1) * stage.saved + stage.later_transient
+    is_later = later + gradient_bytes > activations + gradients
+    return np.where(is_later, later, activations), np.where(is_later, gradient_bytes, gradients)

@@ -1,4 +1,7 @@
-"""The parameters that a range of segments needs on one rank, and how `fsdp` gathers them."""
+"""The parameters that a range of segments needs on one rank, and what `fsdp` all-gathers for each call.
+
+`spec.fsdp` says which are *root parameters*, which `fsdp` keeps unsharded for a whole step.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -6,156 +9,186 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.planning.cost.ranges import Array, Series
-from shardwise.spec.fsdp import kept_for_backward
+from shardwise.spec.fsdp import backward_reads_parameters, gathering_calls, kept_for_backward, repeats_units
 from shardwise.spec.precision import POLICIES
 from shardwise.spec.profile import Profile
 from shardwise.spec.structure import ParameterSpec
 
 
 class ParameterBytes(NamedTuple):
-    """Bytes before any sharding by `fsdp` or `zero`."""
+    """Sums over some parameters on one `tp` rank, before `fsdp` or `zero` shards them."""
 
-    bytes: Array
-    """In their master types."""
+    master_bytes: Array
+    """All of them, in their master types."""
     trainable_bytes: Array
-    tensors: Array
-    """How many are trainable."""
-    rounded_bytes: Array
-    """Of the 16-bit copies that forward uses in place of fp32 masters."""
-    gathered_bytes: Array
-    """In the types that `fsdp` gathers."""
-    loose_bytes: Array
-    """Of those, the ones that belong to no one unit, which `fsdp` keeps whole through a step."""
-    loose_trainable_bytes: Array
+    trainable_tensors: Array
+    half_bytes: Array
+    """The 16-bit copies that forward uses in place of fp32 masters."""
+    unsharded_bytes: Array
+    """All of them, in the types that `fsdp` all-gathers."""
+    root_bytes: Array
+    """The root parameters, in those types."""
+    root_trainable_bytes: Array
+    """The root parameters' gradients."""
     tied_bytes: Array
-    """Trainable, and needed outside the range too."""
+    """Those that are trainable, and that segments outside the range need too."""
 
 
-_SUMS = len(ParameterBytes._fields) - 1
+_COLUMNS = len(ParameterBytes._fields)
 _TRAINABLE = ParameterBytes._fields.index("trainable_bytes")
 
 
+class _Shard(NamedTuple):
+    """A parameter, and the fraction of it that one `tp` rank has."""
+
+    parameter: ParameterSpec
+    fraction: float
+
+    def row(self) -> Array:
+        """Its part in each field of `ParameterBytes`. Whether it is tied depends on the range."""
+        parameter, is_root = self.parameter, not gathering_calls(self.parameter)
+        master, unsharded = parameter.bytes * self.fraction, parameter.gathered_bytes * self.fraction
+        row = {
+            "master_bytes": master,
+            "trainable_bytes": master * parameter.trainable,
+            "trainable_tensors": parameter.trainable,
+            "half_bytes": parameter.numel * parameter.compute_element_bytes * self.fraction,
+            "unsharded_bytes": unsharded,
+            "root_bytes": unsharded * is_root,
+            "root_trainable_bytes": master * parameter.trainable * is_root,
+            "tied_bytes": 0,
+        }
+        return np.array([row[name] for name in ParameterBytes._fields])
+
+
+class FreshGradients:
+    """For each segment, the gradients that autograd has made and not yet added to their sums."""
+
+    def __init__(self, shards: list[_Shard], segments: int) -> None:
+        self.newest_bytes = np.zeros(segments)
+        """The largest that the segment's backward makes."""
+        self.waiting_bytes = np.zeros(segments)
+        """Those of tied parameters, which autograd keeps from their last use back to their first."""
+        for parameter, fraction in shards:
+            size = parameter.compute_bytes * fraction * parameter.trainable
+            for segment in parameter.segments:
+                self.newest_bytes[segment] = max(self.newest_bytes[segment], size)
+            if len(parameter.segments) > 1:
+                self.waiting_bytes[parameter.segments[0] : parameter.segments[-1]] += size
+
+
 class ParameterTables:
-    """Attributes that are arrays have a value for each segment."""
+    """A model's parameters on one `tp` rank. Attributes that are arrays have a value for each segment."""
 
     def __init__(self, profile: Profile, tp: int) -> None:
-        count, divided = len(profile.segments), profile.tensor_split.divided_parameters
-        shares = [(each, 1 / tp if each.name in divided else 1.0) for each in profile.structure.parameters]
-        self._tabulate_ranges(shares, count)
-        self._tabulate_calls(shares, count)
-        self._tabulate_copies(shares, profile)
-        self.backward_gathers = np.array([not call.lookup for call in profile.structure.calls])
-        """Whether backward reads the call's weights, unless it is recomputed."""
-        units = np.flatnonzero(self.unit_bytes)
-        self.kept = np.zeros(count, dtype=bool)
-        """Whether the call's weights are still gathered when backward comes to it."""
-        self.kept[units[len(units) - kept_for_backward(self.unit_bytes[units].tolist()) :]] = True
-        self.whole = self.held(np.array([0]), np.array([count]))
+        structure, count = profile.structure, len(profile.segments)
+        divided = profile.tensor_split.divided_parameters
+        shards = [_Shard(each, 1 / tp if each.name in divided else 1.0) for each in structure.parameters]
+        self._tabulate_ranges(shards, count)
+        self._tabulate_units(shards, count)
+        self._tabulate_autocast_copies(shards, profile)
+        self.gradients = FreshGradients(shards, count)
+        self.root_gradients = FreshGradients([x for x in shards if not gathering_calls(x.parameter)], count)
+        self.repeats_units = repeats_units(structure.parameters)
+        self.backward_reads = np.array(
+            [backward_reads_parameters(call, recomputed=False) for call in structure.calls]
+        )
+        """Whether the call's backward needs its parameters even if the plan does not recompute it."""
+        self.total = self.in_ranges(np.array([0]), np.array([count]))
+        """The whole model, as one range."""
 
-    def held(self, starts: Array, stops: Array, pp: int | None = None) -> ParameterBytes:
-        """With `pp`, the ranges are a pipeline's stages, and a position holds a shared weight only once."""
+    def in_ranges(self, starts: Array, stops: Array, pp: int | None = None) -> ParameterBytes:
+        """The parameters that each range needs.
+
+        With `pp`, the ranges are one pipeline's stages. A parameter that several stages of a pp rank share
+        then counts in the first of them only.
+        """
         uses = self._uses_before[stops] - self._uses_before[starts]
         needed = uses > 0
         if pp is not None and len(starts) > pp:
-            rounds = uses.reshape(len(starts) // pp, pp, len(self._shared))
-            needed &= (rounds.cumsum(axis=0) == rounds).reshape(uses.shape)
-            uses = np.tile(rounds.sum(axis=0), (len(rounds), 1))
+            by_rank = uses.reshape(len(starts) // pp, pp, len(self._shared))
+            needed &= (by_rank.cumsum(axis=0) == by_rank).reshape(uses.shape)
+            uses = np.tile(by_rank.sum(axis=0), (len(by_rank), 1))
         sums = self._own_before[stops] - self._own_before[starts] + needed @ self._shared
         tied = (needed & (uses < self._uses_before[-1])) @ self._shared[:, _TRAINABLE]
-        return ParameterBytes._make([*(sums[..., column] for column in range(_SUMS)), tied])
+        return ParameterBytes._make(sums[..., column] for column in range(_COLUMNS))._replace(tied_bytes=tied)
 
-    def _tabulate_ranges(self, shares: list[tuple[ParameterSpec, float]], count: int) -> None:
-        sums: dict[tuple[int, ...], Array] = defaultdict(lambda: np.zeros(_SUMS))
-        for parameter, share in shares:
-            sums[parameter.segments] += _sums(parameter, share)
-        own = np.array([sums.pop((segment,), np.zeros(_SUMS)) for segment in range(count)])
-        self._own_before = np.concatenate((np.zeros((1, _SUMS)), own.cumsum(axis=0)))
-        self._shared = np.array(list(sums.values())).reshape(-1, _SUMS)
-        uses = np.zeros((count + 1, len(sums)))
+    def _tabulate_ranges(self, shards: list[_Shard], count: int) -> None:
+        """Prefix sums of the parameters that one segment owns, and of the uses of each shared group."""
+        groups: dict[tuple[int, ...], Array] = defaultdict(lambda: np.zeros(_COLUMNS))
+        for shard in shards:
+            groups[shard.parameter.segments] += shard.row()
+        own = np.array([groups.pop((segment,), np.zeros(_COLUMNS)) for segment in range(count)])
+        self._own_before = np.concatenate((np.zeros((1, _COLUMNS)), own.cumsum(axis=0)))
+        self._shared = np.array(list(groups.values())).reshape(-1, _COLUMNS)
+        uses = np.zeros((count + 1, len(groups)))
         first, last = own[:, _TRAINABLE].copy(), own[:, _TRAINABLE].copy()
-        for group, (segments, row) in enumerate(sums.items()):
+        for group, (segments, row) in enumerate(groups.items()):
             uses[[segment + 1 for segment in segments or range(count)], group] = 1
             if segments:
                 first[segments[0]] += row[_TRAINABLE]
                 last[segments[-1]] += row[_TRAINABLE]
         self._uses_before = uses.cumsum(axis=0)
-        self.completed_bytes = Series(first)
+        self.completed_gradient_bytes = Series(first)
         """The gradients that each segment's backward is the last to add to."""
-        self.started_bytes = Series(last)
+        self.started_gradient_bytes = Series(last)
         """Those that it is the first to add to."""
 
-    def _tabulate_calls(self, shares: list[tuple[ParameterSpec, float]], count: int) -> None:
+    def _tabulate_units(self, shards: list[_Shard], count: int) -> None:
         self.unit_bytes = np.zeros(count)
-        """What `fsdp` gathers for each call."""
+        """What `fsdp` all-gathers for each call."""
         self.unit_trainable_bytes = np.zeros(count)
-        """What it scatters after each."""
+        """What it reduce-scatters after each."""
         self.unit_gradient_bytes = np.zeros(count)
-        """The same gradients as autograd makes them, in the gathered types."""
-        self.waiting_bytes, self.loose_waiting_bytes = np.zeros(count), np.zeros(count)
-        """Autograd holds a shared weight's gradient from its last use back to its first. Under `fsdp`, only
-        that of a loose weight."""
-        largest, newest, newest_loose = np.zeros((3, count))
-        for parameter, share in shares:
-            summed, fresh = (
-                size * share * parameter.trainable for size in (parameter.bytes, parameter.compute_bytes)
-            )
+        """The same gradients as autograd makes them, in the all-gathered types."""
+        largest = np.zeros(count)
+        for parameter, fraction in shards:
+            gradient_bytes = parameter.bytes * fraction * parameter.trainable
             for segment in parameter.segments:
-                largest[segment], newest[segment] = max(largest[segment], summed), max(newest[segment], fresh)
-                if parameter.unit is not None:
-                    self.unit_bytes[segment] += parameter.gathered_bytes * share
-                    self.unit_trainable_bytes[segment] += summed
-                    self.unit_gradient_bytes[segment] += (
-                        parameter.gathered_bytes * share * parameter.trainable
-                    )
-                else:
-                    newest_loose[segment] = max(newest_loose[segment], fresh)
-            if len(parameter.segments) > 1:
-                between = slice(parameter.segments[0], parameter.segments[-1])
-                self.waiting_bytes[between] += fresh
-                self.loose_waiting_bytes[between] += fresh * (parameter.unit is None)
+                largest[segment] = max(largest[segment], gradient_bytes)
+            for call in gathering_calls(parameter):
+                self.unit_bytes[call] += parameter.gathered_bytes * fraction
+                self.unit_trainable_bytes[call] += gradient_bytes
+                self.unit_gradient_bytes[call] += parameter.gathered_bytes * fraction * parameter.trainable
         self.largest_unit_bytes = float(self.unit_bytes.max())
         self.largest_gradient_bytes = Series(largest)
-        self.newest_gradient_bytes, self.newest_loose_gradient_bytes = newest, newest_loose
-        """The largest that autograd makes in each segment, before it is added to the sum."""
+        units = np.flatnonzero(self.unit_bytes)
+        self.kept = np.zeros(count, dtype=bool)
+        """Whether the call's parameters are still unsharded when backward comes to it."""
+        self.kept[units[len(units) - kept_for_backward(self.unit_bytes[units].tolist()) :]] = True
 
-    def _tabulate_copies(self, shares: list[tuple[ParameterSpec, float]], profile: Profile) -> None:
+    def _tabulate_autocast_copies(self, shards: list[_Shard], profile: Profile) -> None:
         copies = np.zeros((3, len(profile.segments)))
-        for parameter, share in shares if POLICIES[profile.precision].autocast else ():
+        for parameter, fraction in shards if POLICIES[profile.precision].autocast else ():
             is_recast = parameter.trainable and len(parameter.shape) > 1
             kinds = np.array([is_recast, is_recast and not parameter.autocast_only, parameter.autocast_only])
             for segment in parameter.segments:
-                copies[:, segment] += kinds * (2 * parameter.numel * share)
-        # A lookup table is never cast, and a frozen layer at the model's start saves nothing.
+                copies[:, segment] += kinds * (2 * parameter.numel * fraction)
+        # An embedding is never cast, and a frozen layer at the model's start saves nothing.
         copies *= np.array([each.unit.saved_bytes.fixed for each in profile.segments]) >= copies / 2
-        self.copy_bytes: Array = copies[0]
+        self.autocast_bytes: Array = copies[0]
         """The 16-bit copies of trainable matrices that each call saves for its backward."""
-        self.sharded_copy_bytes: Array = copies[1]
+        self.fsdp_autocast_bytes: Array = copies[1]
         """Those that are still made under `fsdp`."""
-        self.spared_copy_bytes: Array = copies[2]
-        """The copies that `fsdp` spares, frozen ones too, by gathering in 16 bits."""
+        self.fsdp_spared_bytes: Array = copies[2]
+        """The copies that `fsdp` spares, frozen ones too, by all-gathering in 16 bits."""
 
 
-def _sums(parameter: ParameterSpec, share: float) -> Array:
-    """A weight's part in each field of `ParameterBytes` but the last."""
-    size, gathered = parameter.bytes * share, parameter.gathered_bytes * share
-    trainable, is_loose = size * parameter.trainable, parameter.unit is None
-    rounded = parameter.numel * parameter.compute_element_bytes * share
-    return np.array(
-        [size, trainable, parameter.trainable, rounded, gathered, gathered * is_loose, trainable * is_loose]
-    )
+class ParameterPolicy(NamedTuple):
+    """What a layout does with parameters between their uses."""
 
-
-class Gathering(NamedTuple):
     sharded: bool
+    """`fsdp` is above 1."""
     reshards: bool
-    """`fsdp` frees what it has gathered after each use."""
+    """`fsdp` frees the unsharded parameters after each use."""
     recasts: bool
     """Backward casts a weight to 16 bits again, where autocast's copy would have been kept."""
 
-    def recast_bytes(self, holdings: ParameterTables) -> Array:
-        return (holdings.sharded_copy_bytes if self.sharded else holdings.copy_bytes) * self.recasts
+    def recast_bytes(self, tables: ParameterTables) -> Array:
+        """The 16-bit copies that each segment's backward makes again."""
+        return (tables.fsdp_autocast_bytes if self.sharded else tables.autocast_bytes) * self.recasts
 
-    def unsaved_bytes(self, holdings: ParameterTables) -> Array:
-        """Of the 16-bit copies that one device would save."""
-        unsaved: Array = self.recast_bytes(holdings) + holdings.spared_copy_bytes * self.sharded
+    def unsaved_bytes(self, tables: ParameterTables) -> Array:
+        """The 16-bit copies that each segment would save on one device, and does not save here."""
+        unsaved: Array = self.recast_bytes(tables) + tables.fsdp_spared_bytes * self.sharded
         return unsaved

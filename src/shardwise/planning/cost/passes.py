@@ -1,131 +1,162 @@
-"""How long one microbatch's forward and backward take over any range of segments, on one seat."""
+"""How long one microbatch's forward and backward take on one device, over any range of segments."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.planning.cost import constants
-from shardwise.planning.cost.activations import Sizes
-from shardwise.planning.cost.communication import Route
-from shardwise.planning.cost.compute import Compute, host_seconds
-from shardwise.planning.cost.parameters import Gathering, ParameterTables
-from shardwise.planning.cost.ranges import Array, Series
+from shardwise.planning.cost.activations import SegmentSizes
+from shardwise.planning.cost.communication import Route, collective_call_seconds, control_round_seconds
+from shardwise.planning.cost.compute import ComputeCosts, host_seconds
+from shardwise.planning.cost.parameters import ParameterPolicy, ParameterTables
+from shardwise.planning.cost.ranges import Array, Series, following, preceding
 from shardwise.spec.cluster import Device
+from shardwise.spec.rounds import count_rounds
 
 _FSDP_PASSES = 5
-"""Over a unit's whole gradient: filling the buffer that is scattered, and first touching fresh memory."""
+"""Passes over a unit's unsharded gradient: filling the reduce-scatter buffer, and touching fresh memory."""
 
 
 class PassCosts:
+    """A microbatch's compute and its `tp` and `fsdp` collectives. `recomputed` is a mask of segments."""
+
     def __init__(
         self,
-        compute: Compute,
-        sizes: Sizes,
-        holdings: ParameterTables,
+        compute: ComputeCosts,
+        sizes: SegmentSizes,
+        tables: ParameterTables,
+        *,
         device: Device,
         rows: float,
-        routes: tuple[Route, Route],
+        tp: Route,
+        fsdp: Route,
         recomputed: Array,
-        gathering: Gathering,
+        policy: ParameterPolicy,
     ) -> None:
-        """`routes` are those of `tp` and `fsdp`. `recomputed` is a mask of the segments."""
-        tp, fsdp = routes
         unit_forward, unit_backward, glue_forward, glue_backward = compute.seconds(device, rows, tp.devices)
-        call_seconds = host_call_seconds(device)
+        call_seconds, byte_seconds = collective_call_seconds(device), compute.seconds_per_byte(device)
 
-        def passes(working: Array, issuing: Array) -> tuple[Array, Array]:
-            """With some more work in each unit's forward and backward."""
-            forward, backward = compute.added_seconds(device, rows, tp.devices, working, issuing)
+        def passes(on_device: Array, on_host: Array) -> tuple[Array, Array]:
+            """Each segment's forward and backward, with some more work in its unit's."""
+            forward, backward = compute.added_seconds(
+                device, rows, tp.devices, on_device=on_device, on_host=on_host
+            )
             again = (unit_forward + forward) * recomputed
             return unit_forward + forward + glue_forward, unit_backward + backward + again + glue_backward
 
         # A cast reads four bytes and writes two. A recomputed unit's second forward has made its own.
-        casting = 3 * gathering.recast_bytes(holdings) * compute.moving_seconds(device) * ~recomputed
-        working = np.array([np.zeros(len(casting)), casting])
-        issuing = np.array([recomputed, 0 * recomputed]) * (constants.RECOMPUTE_SECONDS / 2)
-        forward, backward = passes(working, issuing)
+        casting = 3 * policy.recast_bytes(tables) * byte_seconds * ~recomputed
+        on_device = np.array([np.zeros(len(casting)), casting])
+        on_host = np.array([recomputed, 0 * recomputed]) * (constants.RECOMPUTE_SECONDS / 2)
+        forward, backward = passes(on_device, on_host)
         self.compute = Series(forward + backward)
         self._replay = Series(glue_forward + constants.REPLAY_SECONDS)
         if tp.devices > 1:
-            working += sizes.exchange_seconds(tp, rows, call_seconds)
-            issuing += sizes.exchange_counts * host_seconds(device)
-            forward, backward = passes(working, issuing)
-        self._opening = self._closing = self._reopening = np.zeros(len(forward) + 1)
-        self._first_wait, self._first_opening = Series(np.zeros(len(forward))), self._opening
-        if fsdp.devices > 1 and holdings.unit_bytes.any():
-            backward = backward + holdings.unit_trainable_bytes * _FSDP_PASSES * compute.moving_seconds(
-                device
+            on_device += sizes.tp_seconds(tp, rows, call_seconds)
+            on_host += sizes.tp_collective_counts * host_seconds(device)
+            forward, backward = passes(on_device, on_host)
+
+        none_by_cut = np.zeros(len(forward) + 1)
+        self._first_all_gather = self._first_backward_all_gather = self._last_reduce_scatter = none_by_cut
+        self._once_wait, self._once_first_all_gather = Series(np.zeros(len(forward))), none_by_cut
+        self._vote_seconds = 0.0
+        if fsdp.devices > 1 and tables.unit_bytes.any():
+            backward = backward + tables.unit_trainable_bytes * _FSDP_PASSES * byte_seconds
+            waits = _fsdp_waits(
+                tables,
+                fsdp,
+                call_seconds=call_seconds,
+                forward=forward,
+                backward=backward,
+                regathered=(tables.backward_reads | recomputed) & ~tables.kept & policy.reshards,
             )
-            regathered = (holdings.backward_gathers | recomputed) & ~holdings.kept & gathering.reshards
-            waits = self._add_gathers(holdings, fsdp, call_seconds, (forward, backward), regathered)
-            if gathering.reshards:
-                forward, self._opening = forward + waits[0], waits[1]
+            backward = backward + waits.backward
+            self._first_backward_all_gather = waits.first_backward_all_gather
+            self._last_reduce_scatter = waits.last_reduce_scatter
+            if policy.reshards:
+                forward, self._first_all_gather = forward + waits.forward, waits.first_all_gather
+                self._vote_seconds = _vote_seconds(fsdp) if tables.repeats_units else 0.0
             else:
-                self._first_wait, self._first_opening = Series(waits[0]), waits[1]
+                self._once_wait, self._once_first_all_gather = Series(waits.forward), waits.first_all_gather
         self._forward = Series(forward)
         self.backward = Series(backward)
-        ends = self._opening[0] + self._closing[0] + self._reopening[-1]
-        self.whole_seconds = self._forward.total + self.backward.total + float(ends)
+        ends = self._first_all_gather[0] + self._last_reduce_scatter[0] + self._first_backward_all_gather[-1]
+        self.total_seconds = self._forward.total + self.backward.total + float(ends) + self._vote_seconds
+        """Forward and backward through the whole model."""
         self.bottleneck_seconds = cache(self._bottleneck_seconds)
 
     def seconds(self, starts: Array, stops: Array) -> tuple[Array, Array, Array]:
-        """The forward, the backward, and how much of the two is compute. A stage replays earlier glue."""
+        """A stage's forward, its backward, and how much of the two is compute. It replays earlier glue."""
         replay = self._replay.before[starts] + constants.ACTION_SECONDS
-        forward = self._forward.sum(starts, stops) + replay + self._opening[starts]
-        ends = self._reopening[stops] + self._closing[starts] + constants.ACTION_SECONDS
+        forward = self._forward.sum(starts, stops) + replay + self._first_all_gather[starts]
+        ends = self._first_backward_all_gather[stops] + self._last_reduce_scatter[starts]
+        backward = self.backward.sum(starts, stops) + (ends + constants.ACTION_SECONDS)
         compute = self.compute.sum(starts, stops) + replay + constants.ACTION_SECONDS
-        return forward, self.backward.sum(starts, stops) + ends, compute
+        return forward + self._vote_seconds, backward, compute
 
-    def first_gather_seconds(self, starts: Array, stops: Array) -> Array:
-        """What the first forward of a step waits for weights that then stay gathered."""
-        seconds: Array = self._first_wait.sum(starts, stops) + self._first_opening[starts]
+    def first_all_gather_seconds(self, starts: Array, stops: Array) -> Array:
+        """Under `reshard=0`, what a step's first forward waits for parameters, which then stay unsharded."""
+        seconds: Array = self._once_wait.sum(starts, stops) + self._once_first_all_gather[starts]
         return seconds
 
     def _bottleneck_seconds(self, pp: int) -> float:
-        """The least for the busiest of `pp` positions: of the `n` longest segments, one gets `n / pp`."""
+        """A lower bound for the busiest of `pp` ranks: of the `n` longest segments, one gets `n / pp`."""
         longest_first = np.sort(self._forward.values + self.backward.values)[::-1]
         return float((longest_first * (np.arange(len(longest_first)) // pp + 1)).max())
 
-    def _add_gathers(
-        self,
-        holdings: ParameterTables,
-        route: Route,
-        call_seconds: float,
-        passes: tuple[Array, Array],
-        regathered: Array,
-    ) -> tuple[Array, Array]:
-        """While a unit computes, the next is gathered and the last one's gradient is scattered. Nothing
-        hides a stage's first gather in each direction, or its last scatter.
 
-        Adds backward's waits to it. Returns forward's: in each segment, and at a stage's start there.
-        """
-        (forward, backward), units = passes, np.flatnonzero(holdings.unit_bytes)
-        parameters, gradients = holdings.unit_bytes[units], holdings.unit_trainable_bytes[units]
-        gather, scatter = route.seconds("all_gather", parameters), route.seconds("reduce_scatter", gradients)
-        gather_busy = route.busy_seconds("all_gather", parameters) + call_seconds
-        scatter_busy = route.busy_seconds("reduce_scatter", gradients) + call_seconds * (gradients > 0)
+class _FsdpWaits(NamedTuple):
+    """The seconds of `fsdp`'s collectives that compute does not hide."""
 
-        forward_wait = np.maximum(gather - _previous(np.add.reduceat(forward, units)), gather_busy)
-        again, again_busy = gather * regathered[units], gather_busy * regathered[units]
-        beside = _previous(again) + _next(scatter) - np.add.reduceat(backward, units)
-        backward[units] += np.maximum(beside, _previous(again_busy) + _next(scatter_busy))
-        waits = np.zeros(len(forward))
-        waits[units] = forward_wait
-
-        following = np.searchsorted(units, np.arange(len(forward) + 1))
-        self._closing = np.append(scatter, 0)[following]
-        self._reopening = np.append(0, again)[following]
-        return waits, np.append(np.maximum(gather - forward_wait, 0), 0)[following]
+    forward: Array
+    """By segment."""
+    backward: Array
+    first_all_gather: Array
+    """By the cut at which a stage starts: what its first unit's forward waits, beyond `forward`."""
+    first_backward_all_gather: Array
+    """By the cut at which a stage stops."""
+    last_reduce_scatter: Array
+    """By the cut at which a stage starts."""
 
 
-def host_call_seconds(device: Device) -> float:
-    """What starting a collective takes from compute. A GPU goes on with the work that is queued."""
-    return constants.COLLECTIVE_SECONDS if device.kind == "cpu" else constants.KERNEL_SECONDS
+def _fsdp_waits(
+    tables: ParameterTables,
+    route: Route,
+    *,
+    call_seconds: float,
+    forward: Array,
+    backward: Array,
+    regathered: Array,
+) -> _FsdpWaits:
+    """Each unit waits `max(collectives - the compute beside them, what they take from compute)`.
+
+    While a unit computes, the next is all-gathered and the last one's gradient is reduce-scattered. Nothing
+    hides a stage's first all-gather in each direction, or its last reduce-scatter. `regathered` is a mask of
+    the segments whose backward all-gathers again.
+    """
+    units = np.flatnonzero(tables.unit_bytes)
+    parameters, gradients = tables.unit_bytes[units], tables.unit_trainable_bytes[units]
+    gather, scatter = route.seconds("all_gather", parameters), route.seconds("reduce_scatter", gradients)
+    gather_busy = route.busy_seconds("all_gather", parameters) + call_seconds
+    scatter_busy = route.busy_seconds("reduce_scatter", gradients) + call_seconds * (gradients > 0)
+    regather, regather_busy = gather * regathered[units], gather_busy * regathered[units]
+
+    forward_waits, backward_waits = np.zeros((2, len(forward)))
+    forward_waits[units] = np.maximum(gather - preceding(np.add.reduceat(forward, units)), gather_busy)
+    exposed = preceding(regather) + following(scatter) - np.add.reduceat(backward, units)
+    backward_waits[units] = np.maximum(exposed, preceding(regather_busy) + following(scatter_busy))
+
+    next_unit = np.searchsorted(units, np.arange(len(forward) + 1))
+    return _FsdpWaits(
+        forward=forward_waits,
+        backward=backward_waits,
+        first_all_gather=np.append(np.maximum(gather - forward_waits[units], 0), 0)[next_unit],
+        first_backward_all_gather=np.append(0, regather)[next_unit],
+        last_reduce_scatter=np.append(scatter, 0)[next_unit],
+    )
 
 
-def _previous(values: Array) -> Array:
-    return np.concatenate(([0.0], values[:-1]))
-
-
-def _next(values: Array) -> Array:
-    return np.concatenate((values[1:], [0.0]))
+def _vote_seconds(fsdp: Route) -> float:
+    """The one-element all-reduce that ends a forward if the model `repeats_units`: `log2(fsdp)` rounds."""
+    return count_rounds(fsdp.devices) * control_round_seconds(fsdp)

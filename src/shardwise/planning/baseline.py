@@ -1,0 +1,38 @@
+"""What a step would take under `nn.DataParallel`, which every plan is shown beside."""
+
+import numpy as np
+
+from shardwise.planning.cost import constants
+from shardwise.planning.cost.memory import model_state_bytes
+from shardwise.planning.problem import Problem
+
+
+def data_parallel_seconds(problem: Problem) -> float | None:
+    """`broadcast + forward and backward + reduce + update`, with no overlap, on the first host's devices.
+
+    One process copies the parameters to every device, waits for the slowest, sums the gradients on the first
+    and updates there. Its threads launch operators one at a time. None if the host has one device, or if no
+    device can hold the model's whole state.
+    """
+    ranks = [rank for rank, host in enumerate(problem.cluster.hosts) if host == problem.cluster.hosts[0]]
+    compute, parameters = problem.compute, problem.parameter_tables(1).total
+    state = model_state_bytes(
+        parameters._replace(half_bytes=np.zeros(1)),  # It keeps no 16-bit copies.
+        fsdp=1,
+        zero_degree=1,
+        state_ratio=problem.profile.optimizer.state_ratio,
+    )
+    if len(ranks) == 1 or state.total[0] > problem.pool.limit_bytes.max():
+        return None
+    devices = {problem.cluster.devices[rank] for rank in ranks}
+    first = problem.cluster.devices[0]
+    rows = -(-problem.batch_size // len(ranks))
+    passes = max(float(compute.seconds(device, rows, 1).sum()) for device in devices)
+    launching = len(ranks) * compute.launch_seconds(first) if first.kind == "cuda" else 0.0
+    route = problem.pool.routes.among(np.array([ranks]))
+    copies = route.seconds("send", parameters.master_bytes) + route.seconds(
+        "send", parameters.trainable_bytes
+    )
+    replicating = len(ranks) * len(problem.profile.structure.parameters) * constants.REPLAY_SECONDS
+    update = compute.update_seconds(first, parameters.trainable_bytes, parameters.trainable_tensors)
+    return max(passes, launching) + replicating + float((copies + update)[0]) + constants.STEP_SECONDS

@@ -1,0 +1,98 @@
+"""What becomes of gradients: their accumulation, their reduction over replicas, and the optimizer's step."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from shardwise.planning.cost.communication import Route, collective_call_seconds
+from shardwise.planning.cost.compute import ComputeCosts
+from shardwise.planning.cost.memory import half_copy_bytes, zero_degree
+from shardwise.planning.cost.parameters import ParameterBytes
+from shardwise.planning.cost.ranges import Array
+from shardwise.spec.cluster import Device, Operation
+from shardwise.spec.layout import Layout
+
+_HALF_COPY_PASSES = 9
+"""Passes over a 16-bit copy's bytes in an update: six to compare it with its master, three to rewrite it."""
+
+
+class UpdateCosts:
+    """The seconds that a device spends on its stage's gradients and parameters. `routes` is by axis."""
+
+    def __init__(
+        self,
+        compute: ComputeCosts,
+        layout: Layout,
+        routes: Mapping[str, Route],
+        *,
+        device: Device,
+        bucket_bytes: int,
+    ) -> None:
+        self._compute, self._layout, self._routes = compute, layout, routes
+        self._device, self._bucket_bytes = device, bucket_bytes
+        self._zero_degree = zero_degree(layout)
+        self._reduction: Operation = "reduce_scatter" if self._zero_degree > 1 else "all_reduce"
+
+    @property
+    def reduce_seconds_per_byte(self) -> float:
+        """Of the `dp` reduction, in full buckets."""
+        bucket = np.array(float(self._bucket_bytes))
+        return float(self._routes["dp"].seconds(self._reduction, bucket)) / self._bucket_bytes
+
+    def accumulate_seconds(self, parameters: ParameterBytes, microbatches: int) -> Array:
+        """The mean for a microbatch: `gradient bytes * passes / memory rate`.
+
+        Adding a gradient to another takes three passes: two reads and a write. The first microbatch's are
+        kept as they are, or with replicas are copied into buckets, in two passes.
+        """
+        root = parameters.root_trainable_bytes
+        gradient_bytes = (parameters.trainable_bytes - root) / self._layout.fsdp + root
+        first = 2 if self._layout.replicas > 1 else 0
+        passes = (first + 3 * (microbatches - 1)) / microbatches
+        seconds: Array = gradient_bytes * (passes * self._compute.seconds_per_byte(self._device))
+        return seconds
+
+    def reduce_seconds(self, parameters: ParameterBytes, overlap_seconds: Array) -> Array:
+        """The wait after the last backward: `fsdp`'s reduce-scatter of root parameters, and `dp`'s reduction.
+
+        Up to `overlap_seconds` of the latter hide behind that backward. The wait until a bucket is full and
+        the last bucket do not, and on a CPU the cores that move the hidden bytes are lost to compute.
+        """
+        seconds = np.zeros(parameters.master_bytes.shape)
+        if self._layout.fsdp > 1:
+            seconds += self._routes["fsdp"].seconds("reduce_scatter", parameters.root_trainable_bytes)
+        if self._layout.dp > 1:
+            gradient_bytes = parameters.trainable_bytes / self._layout.fsdp
+            buckets, each = self._buckets(self._reduction, gradient_bytes)
+            total = buckets * each
+            hidden = np.clip(overlap_seconds - each / 2, 0, total - each)
+            busy = self._routes["dp"].busy_seconds(self._reduction, gradient_bytes)
+            lost = hidden * np.minimum(busy / np.maximum(total, 1e-12), 1)
+            seconds += total - hidden + lost + buckets * collective_call_seconds(self._device)
+        return seconds
+
+    def update_seconds(self, parameters: ParameterBytes) -> Array:
+        """The optimizer's step on `trainable bytes / (fsdp * zero degree)`, and their 16-bit copies."""
+        fsdp = self._layout.fsdp
+        shard_bytes = parameters.trainable_bytes / fsdp / self._zero_degree
+        update = self._compute.update_seconds(self._device, shard_bytes, parameters.trainable_tensors)
+        moved_bytes = _HALF_COPY_PASSES * half_copy_bytes(parameters, fsdp) / self._zero_degree
+        seconds: Array = update + moved_bytes * self._compute.seconds_per_byte(self._device)
+        return seconds
+
+    def all_gather_seconds(self, parameters: ParameterBytes) -> Array:
+        """Once a step: `fsdp`'s all-gather of the root parameters, and `zero`'s of the updated ones."""
+        fsdp = self._layout.fsdp
+        seconds = np.zeros(parameters.master_bytes.shape)
+        if fsdp > 1:
+            seconds += self._routes["fsdp"].seconds("all_gather", parameters.root_bytes)
+        if self._zero_degree > 1:
+            updated_bytes = parameters.trainable_bytes / fsdp - half_copy_bytes(parameters, fsdp)
+            buckets, each = self._buckets("all_gather", updated_bytes)
+            seconds += buckets * (each + collective_call_seconds(self._device))
+        return seconds
+
+    def _buckets(self, operation: Operation, total_bytes: Array) -> tuple[Array, Array]:
+        """How many buckets some bytes fill, and the seconds of a `dp` collective on each."""
+        buckets = np.maximum(np.ceil(total_bytes / self._bucket_bytes), 1)
+        return buckets, self._routes["dp"].seconds(operation, total_bytes / buckets)
