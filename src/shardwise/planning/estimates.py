@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from shardwise.planning.cost import constants
 from shardwise.planning.cost.memory import model_state_bytes, optimizer_state_ratio, zero_degree
 from shardwise.planning.cost.parameters import ParameterBytes
 from shardwise.planning.cost.update import UpdateCosts
-from shardwise.planning.placement import Degrees, Placement
+from shardwise.planning.placement import Degrees, Placement, degree_keys
 from shardwise.planning.problem import Candidate, Problem
 from shardwise.spec.layout import Layout
 from shardwise.spec.profile import Profile
@@ -21,8 +21,6 @@ from shardwise.spec.schedule import live_microbatches
 
 TIE_MARGIN = 0.03
 """Within this share of a step's time, the simpler layout wins."""
-_KEY_MARGINS = {"dp": 0.005, "zero": 0.005, "microbatches": 0.005, "tp": 0.015, "pp": 0.015, "fsdp": 0.025}
-"""What a layout must gain to be worth having a key that is not at its default."""
 _SCHEDULE_MARGINS = {"1f1b": 0.0, "gpipe": 0.005, "interleaved": 0.01}
 _NO_RESHARD_MARGIN = 0.005
 _BATCH_NORM_MARGIN = 0.05
@@ -32,10 +30,12 @@ _LAST_RESORT = 1e6
 def penalty(profile: Profile, layout: Layout) -> float:
     """The factor on a layout's seconds when layouts are compared, by which the simpler one wins a tie.
 
-    BatchNorm sees fewer rows in a replica's share, and fewer still in a microbatch. The first is worth
-    a clear gain in speed; the second only makes a model fit.
+    Each technique must gain its own small margin. BatchNorm sees fewer rows in a replica's share, and fewer
+    still in a microbatch. The first is worth a clear gain in speed; the second only makes a model fit.
     """
-    margin = sum(each for key, each in _KEY_MARGINS.items() if getattr(layout, key) != getattr(Layout, key))
+    margin = 0.005 * ((layout.dp > 1) + layout.zero + (layout.microbatches > 1))
+    margin += 0.015 * ((layout.tp > 1) + (layout.pp > 1))
+    margin += 0.025 * (layout.fsdp > 1)
     factor = 1 + min(margin + _SCHEDULE_MARGINS[layout.schedule], TIE_MARGIN)
     factor *= 1 + _NO_RESHARD_MARGIN * (1 - layout.reshard)
     if profile.structure.batch_norm:
@@ -78,6 +78,7 @@ def recompute_sweeps(
 ) -> Iterator["RecomputeSweep"]:
     """One sweep for each combination of the other keys' choices."""
     shares = candidates.recompute_choices(problem, fixed)
+    layout_with = cache(partial(Layout, **degree_keys(degrees)))  # Many sweeps have the same layout.
     for placement in candidates.placements(problem, degrees):
         counts = candidates.microbatch_choices(problem, placement.most_rows, fixed)
         for zero in candidates.zero_choices(problem, degrees, fixed):
@@ -88,8 +89,8 @@ def recompute_sweeps(
                         problem, placement, microbatches=count, reshard=reshard, may_recompute=shares[-1] > 0
                     )
                     for schedule, stages in candidates.schedule_choices(problem, degrees, count, fixed):
-                        layout = replace(
-                            degrees, zero=zero, microbatches=count, schedule=schedule, reshard=reshard
+                        layout = layout_with(
+                            zero=zero, microbatches=count, schedule=schedule, reshard=reshard
                         )
                         yield RecomputeSweep(
                             problem, layout, placement, stages, shares, step=step, microbatch=microbatch
@@ -150,11 +151,6 @@ class _MicrobatchEstimate:
         self._plain_bytes = plain.saved.total / degrees.pp
         self._recomputing_bytes = recomputing.saved.total / degrees.pp
         self.transient_bytes = plain.transient_bytes
-        self.message_seconds = 0.0
-        if degrees.pp > 1:
-            entries = problem.sizes.entry.at(placement.most_rows / self.count)[problem.open_cuts(degrees)]
-            typical = np.partition(entries, degrees.pp - 2)[degrees.pp - 2]
-            self.message_seconds = float(placement.pipeline_routes[1].seconds("send", typical))
 
     def saved_bytes(self, recompute: float) -> float:
         return self._plain_bytes + recompute * (self._recomputing_bytes - self._plain_bytes)
@@ -165,6 +161,17 @@ class _MicrobatchEstimate:
         return self._plain_seconds + recompute * (self._recomputing_seconds - self._plain_seconds)
 
     # Most options are ruled out by memory, or never recompute, so times are worked out on demand.
+    @cached_property
+    def message_seconds(self) -> float:
+        """The transfer of the largest message, if the pipeline is cut where messages are smallest."""
+        problem, placement, pp = self._problem, self._placement, self._placement.degrees.pp
+        if pp == 1:
+            return 0.0
+        entries = problem.sizes.entry.at(placement.most_rows / self.count)[
+            problem.open_cuts(placement.degrees)
+        ]
+        return float(placement.pipeline_routes[1].seconds("send", np.partition(entries, pp - 2)[pp - 2]))
+
     @cached_property
     def _plain_seconds(self) -> float:
         return self._balanced_seconds(())
@@ -224,6 +231,8 @@ class RecomputeSweep:
         self._problem, self._placement = problem, placement
         self._step, self._microbatch = step, microbatch
         self._penalty = penalty(problem.profile, layout)
+        self._live_microbatches = live_microbatches(layout.schedule, layout.pp, microbatch.count, pp_rank=0)
+        self._resident_bytes = step.resident_bytes + step.unsharded_bytes * (1 - layout.reshard)
         self.best = self._best()
 
     def candidate(self, recompute: float) -> Candidate:
@@ -276,11 +285,3 @@ class RecomputeSweep:
         mean_live = (live + 1) / 2 if self.layout.schedule == "1f1b" else live
         activations = mean_live * self._microbatch.saved_bytes(recompute) / 2
         return self._resident_bytes + max(activations, step.gradient_bytes) <= step.budget_bytes
-
-    @property
-    def _live_microbatches(self) -> int:
-        return live_microbatches(self.layout.schedule, self.layout.pp, self._microbatch.count, pp_rank=0)
-
-    @property
-    def _resident_bytes(self) -> float:
-        return self._step.resident_bytes + self._step.unsharded_bytes * (1 - self.layout.reshard)

@@ -22,7 +22,7 @@ def degrees_of(keys: Mapping[str, Any]) -> Degrees:
     return Degrees(Layout(**{axis: keys[axis] for axis in DEGREES if axis in keys}))
 
 
-def degree_keys(layout: Layout) -> dict[str, int]:
+def degree_keys(layout: Layout) -> dict[str, Any]:
     return {axis: getattr(layout, axis) for axis in DEGREES}
 
 

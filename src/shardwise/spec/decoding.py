@@ -1,6 +1,6 @@
 """Parsed JSON or TOML to typed records, by msgspec, with errors that name the key and what it must be."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from difflib import get_close_matches
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +11,7 @@ from msgspec import inspect
 from shardwise.errors import InputError
 
 _Record = TypeVar("_Record")
-_type_info = cache(inspect.type_info)
+_type_info: Callable[[type], inspect.Type] = cache(inspect.type_info)
 _TYPE_NAMES = {
     inspect.BoolType: "true or false",
     inspect.IntType: "a whole number",

@@ -1,6 +1,7 @@
 """Each segment's activations, pipeline messages and `tp` collectives, in bytes, for any microbatch size."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -72,8 +73,9 @@ class SegmentSizes:
             self._collectives[operation] = passes, ByRowsArray(size for _, size in found)
         self.tp_collective_counts = self._sum_by_pass(1, lambda _, sizes: np.ones_like(sizes))
         """In each segment's forward, and in its backward."""
+        self.tp_seconds = cache(self._tp_seconds)
 
-    def tp_seconds(self, route: Route, rows: float, call_seconds: float) -> Array:
+    def _tp_seconds(self, route: Route, rows: float, call_seconds: float) -> Array:
         """What `tp`'s collectives add to each segment's forward, and to its backward."""
         return self._sum_by_pass(
             rows, lambda operation, sizes: route.seconds(operation, sizes) + call_seconds
