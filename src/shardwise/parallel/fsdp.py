@@ -7,8 +7,10 @@ The collectives follow the order of the calls that set-up traced, and every rank
 its end. So ranks stay in step when one skips a unit, or has no rows at all.
 """
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -251,8 +253,10 @@ class MicrobatchState:
         # Autograd runs nodes in the reverse order of their making, so this one runs just before the unit's.
         device = storages[0].bucket.infos[0].parameter.device
         token = torch.empty(0, device=device, requires_grad=True) if self.token is None else self.token
+        # A strong reference would close a cycle through autograd's graph, which Python cannot collect.
+        hook = partial(MicrobatchState._before_backward, weakref.proxy(self))
         with torch.enable_grad():
-            self.token = _PreBackward.apply(token, self._before_backward, index)
+            self.token = _PreBackward.apply(token, hook, index)
         return result
 
     def finish_forward(self) -> None:
