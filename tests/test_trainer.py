@@ -287,7 +287,7 @@ BAD_STARTS = {
     "unlike models": (unlike_models, InputError, "Every rank must build the same model"),
     "nothing fits": (lambda: {"layout": "auto", "memory_limit": "1KiB"}, NoFitError, "over"),
     "layout does not fit": (lambda: {"memory_limit": 1000}, NoFitError, "over the limit"),
-    "precision": (lambda: {"precision": "fp8"}, InputError, "'bf16'"),
+    "precision": (lambda: {"precision": "fp8"}, InputError, "Use fp32, bf16, fp16, bf16-master or bf16-true"),
     "clip_norm": (lambda: {"clip_norm": 0}, InputError, "above 0, or None"),
 }
 

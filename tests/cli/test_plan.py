@@ -90,7 +90,7 @@ def test_a_given_layout_that_does_not_fit_is_shown_and_exits_with_1(plan):
         (f"--cluster 2x8xH100 --network 100 {ROWS} hf:llama", "not a network's rate"),
         (f"--network fast {ROWS} hf:llama", "not a network's rate"),
         (f"--cluster none.toml {ROWS} hf:llama", "Cannot read the cluster file"),
-        (f"--cluster H100 --precision fp8 {ROWS} hf:llama", "Use fp32, bf16 or fp16"),
+        (f"--cluster H100 --precision fp8 {ROWS} hf:llama", "Use fp32, bf16, fp16, bf16-master or bf16-true"),
         (f"--cluster H100 --memory-limit lots {ROWS} hf:llama", "is not a size"),
         (f"--cluster H100 --layout fdsp=2 {ROWS} hf:llama", "Did you mean fsdp?"),
         (f"--cluster 4xH100 --layout tp=4 {ROWS} hf:llama", "2 key/value heads"),
