@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.checkpoint import checkpoint
 
 from tests.architectures import Case
@@ -218,6 +219,17 @@ class SideChannel(Stack):
         return x
 
 
+class ParametrizedEmbedding(Stack):
+    """Its `forward` is `nn.Embedding`'s, and yet its backward reads the parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.positions = weight_norm(nn.Embedding(6, WIDTH))
+
+    def body(self, x, other):
+        return super().body(x + self.positions(torch.arange(x.shape[1], device=x.device)), other)
+
+
 class UNet(nn.Module):
     def __init__(self):
         super().__init__()
@@ -264,5 +276,6 @@ AWKWARD = {
     for model_class in (
         *(Stack, KeywordsAndDicts, Dataclasses, CalledTwice, DirectParameters, FrozenAndUnused, TwoInputs),
         *(LongSkips, Recurrent, InPlace, SometimesUsed, SkippedBlock, Checkpointed, SideChannel),
+        ParametrizedEmbedding,
     )
 } | {"UNet": partial(case, UNet, picture_loss, pictures)}

@@ -8,13 +8,13 @@ from torch import nn
 from torch.nn import functional
 
 from shardwise.analysis.analyse import analyse
-from shardwise.errors import InputError
+from shardwise.errors import InputError, NoFitError
 from shardwise.model.workload import Workload
 
 
-def analysed(model, loss, example, precision="fp32"):
+def analysed(model, loss, example, precision="fp32", device=None):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    device = torch.device(device or ("cuda:0" if torch.cuda.is_available() else "cpu"))
     workload = Workload.of(model, optimizer, loss, example, device=device, precision=precision)
     return analyse(workload, values=True)
 
@@ -110,3 +110,63 @@ def test_modes_change_only_through_train():
     analysed(model, noisy, torch.randn(6, 8))
     assert model[1].told
     assert [layer.training for layer in model] == [True, True, False, True, True]
+
+
+def with_room_for(row_bytes, loss):
+    """The loss on a device that holds this many bytes for each element of a row: 4 a row in fp32."""
+
+    def limited(model, x):
+        if len(x) * model(x).itemsize > row_bytes:
+            raise torch.OutOfMemoryError
+        return loss(model, x)
+
+    return limited
+
+
+def over_positive_inputs(model, x):
+    """A mean whose count differs from row to row."""
+    counted = x[:, :4] > -0.5
+    return (model(x).float().square() * counted).sum() / counted.sum()
+
+
+@pytest.mark.parametrize(
+    ("precision", "row_bytes", "on_pairs_only"),
+    [("fp32", 8, True), ("bf16", 6, False), ("bf16", 4, True), ("bf16-master", 4, True)],
+)
+def test_short_of_memory_a_cheaper_check_decides(precision, row_bytes, on_pairs_only):
+    def found(loss):  # A GPU's 16-bit kernels may round otherwise for another number of rows.
+        return analysed(network(), with_room_for(row_bytes, loss), torch.randn(6, 8), precision, "cpu")
+
+    for loss in (rowwise, over_positive_inputs):
+        analysis = found(loss)
+        assert not analysis.refusals
+        assert (analysis.normalization.by, analysis.normalization.on_pairs_only) == ("terms", on_pairs_only)
+        assert any("two rows at a time" in note for note in analysis.notes) == on_pairs_only
+    for loss in (coupled, slightly_coupled):
+        assert {"dp", "microbatches"} <= found(loss).refusals.keys()
+
+
+def with_triplets(model, x):
+    y = model(x).float()
+    return y.square().mean() + (y[2:] * y[1:-1] * y[:-2]).sum()
+
+
+@pytest.mark.parametrize(
+    ("precision", "row_bytes", "loss"),
+    [
+        ("fp32", 4, rowwise),
+        ("fp32", 8, with_triplets),
+        ("bf16-true", 4, lambda model, x: model(x).square().mean()),
+    ],
+    ids=["one row fits", "a term needs three rows", "the loss is rounded to 16 bits"],
+)
+def test_a_cheaper_check_that_cannot_decide_keeps_the_batch_whole(precision, row_bytes, loss):
+    analysis = analysed(network(), with_room_for(row_bytes, loss), torch.randn(6, 8), precision)
+    assert "no room to check" in analysis.refusals["dp"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-master", "bf16-true"])
+def test_bf16_is_advised_only_to_a_job_in_fp32(precision):
+    with pytest.raises(NoFitError, match="shorter rows") as caught:
+        analysed(network(), with_room_for(0, rowwise), torch.randn(6, 8), precision)
+    assert ("precision='bf16'" in str(caught.value)) == (precision == "fp32")

@@ -71,6 +71,11 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         refusals |= dict.fromkeys(_SPLITS_ROWS, normalization.refusal)
     notes = [f"The batch is kept whole: {normalization.refusal}."] if normalization.refusal else []
     notes += [normalization.warning] if normalization.warning else []
+    if normalization.on_pairs_only:
+        notes.append(
+            "The device had room to check the loss only on two rows at a time. A loss that couples three "
+            "or more rows, but never two, would not have been noticed."
+        )
     if any(node.random for node in traced.nodes):
         notes.append(
             "The step draws random numbers (dropout or noise). They follow the same distribution as on "
@@ -129,10 +134,17 @@ def _structure(workload: Workload, traced: Trace, normalization: LossNormalizati
             call.takes_objects or changes_inputs or call.unit in counting or index in state.values()
         )
         recomputable = repeatable and (_is_block(workload.units[call.unit]) or not has_blocks)
-        checkpointed = call.checkpointed and repeatable
-        lookup = getattr(workload.units[call.unit].forward, "__func__", None) is nn.Embedding.forward
-        paths = call.input_paths, call.output_paths
-        calls.append(Call(call.unit, call.kind, recomputable, checkpointed, *paths, lookup=lookup))
+        calls.append(
+            Call(
+                unit=call.unit,
+                kind=call.kind,
+                recomputable=recomputable,
+                checkpointed=call.checkpointed and repeatable,
+                input_paths=call.input_paths,
+                output_paths=call.output_paths,
+                lookup=_is_lookup(workload.units[call.unit], traced, index),
+            )
+        )
     # BatchNorm over features alone, or over a 1x1 image, has no statistics in a single row.
     normalised = (node.inputs[0].shape for node in traced.nodes if "batch_norm" in node.operator)
     needs_two = any(shape[0] == traced.rows and prod(shape[2:]) == 1 for shape in normalised)
@@ -148,6 +160,17 @@ def _structure(workload: Workload, traced: Trace, normalization: LossNormalizati
         min_rows=2 if needs_two and batch_norm else normalization.min_rows,
         weight_types=compute_type_names(workload),
     )
+
+
+def _is_lookup(unit: nn.Module, traced: Trace, call: int) -> bool:
+    """Whether a call only looks up rows of its parameters, so that its backward does not read them.
+
+    Any other `forward` might read them on another batch. Even this one does if the table is parametrized.
+    """
+    if getattr(unit.forward, "__func__", None) is not nn.Embedding.forward:
+        return False
+    nodes = (node for node in traced.nodes if node.call == call)
+    return {node.operator for node in nodes if any(x.weight for x in node.inputs)} == {"aten.embedding"}
 
 
 def _is_block(unit: nn.Module) -> bool:

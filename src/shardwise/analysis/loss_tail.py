@@ -58,17 +58,20 @@ class Tail:
         self._is_keeping = sum(tensor.nbytes for tensor in outputs) <= _MOST_BYTES
         return result
 
-    def gradients(self, loss: Tensor) -> Gradients:
+    def gradients(self, loss: Tensor, scale: float) -> Gradients:
+        """The gradients of `loss` at the last units' outputs. Backward runs on `scale` times as much."""
         edges = {key: edge for of_unit in self._edges for key, edge in of_unit.items()}
         inner = graph_below(following for edge in edges.values() for following, _ in edge.node.next_functions)
         edges = {key: edge for key, edge in edges.items() if edge.node not in inner}
         try:
-            found = torch.autograd.grad(loss, list(edges.values()), allow_unused=True)
+            found = torch.autograd.grad(
+                loss, list(edges.values()), torch.full_like(loss, scale), allow_unused=True
+            )
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             return {}  # The way there leads through something that was not kept.
-        return {key: _projected(each) for key, each in zip(edges, found, strict=True) if each is not None}
+        return {key: _projected(x) / scale for key, x in zip(edges, found, strict=True) if x is not None}
 
 
 def gradients_add_up(

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from shardwise._torch_compat import RunningNorm
 from shardwise.errors import InputError
@@ -70,8 +71,9 @@ class PrecisionPolicy:
                 raise
             raise InputError(
                 f"The parameters and activations are bf16 under this precision, and an operator refused "
-                f"them ({error}). Where they meet fp32 tensors, such as targets in the loss, cast them with "
-                '.float(). Or use precision="bf16", whose autocast does that for each operator.'
+                f"them ({error}). Cast an fp32 input or buffer that meets a parameter with "
+                ".to(parameter.dtype), and an output that meets fp32 targets with .float(). "
+                'Or use precision="bf16", whose autocast casts for each operator.'
             ) from error
 
     def _is_in_norm(self, parameter: Tensor) -> bool:
@@ -85,14 +87,19 @@ def _has_running_statistics(module: nn.Module) -> bool:
 
 def _is_layer(module: nn.Module) -> bool:
     """Whether a module applies parameters of its own to its input."""
-    owns_parameters = next(module.parameters(recurse=False), None) is not None
-    is_leaf = next(module.children(), None) is None or isinstance(module, _SEVERAL_INPUTS)
-    return owns_parameters and is_leaf and not _has_running_statistics(module)
+    own = {name for name, _ in module.named_parameters(recurse=False)}
+    children = dict(module.named_children())
+    if is_parametrized(module):  # weight_norm and its like move the parameters into this child.
+        own.update(name for name, _ in children.pop("parametrizations").named_children())
+    if "weight" in own:  # Its padding or activation may be a module.
+        children = {name: x for name, x in children.items() if next(x.parameters(), None) is not None}
+    is_leaf = not children or isinstance(module, _SEVERAL_INPUTS)
+    return bool(own) and is_leaf and not _has_running_statistics(module)
 
 
 def _cast_inputs(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An fp32 batch or buffer makes fp32 activations, which a 16-bit layer would refuse."""
-    dtype = next(layer.parameters()).dtype
+    dtype = next((parameter.dtype for parameter in layer.parameters()), None)
     if dtype not in HALF_DTYPES.values():
         return None
 
