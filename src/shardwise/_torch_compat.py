@@ -1,4 +1,7 @@
-"""The private names of torch that we use, in one place to check at each release."""
+"""Wrappers of torch's private names, to check at each release of torch.
+
+Those that patch torch are context managers, and put back what they replaced.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -39,7 +42,7 @@ def paused(mode: TorchFunctionMode) -> Iterator[None]:
 
 
 def version_kept(tensor: torch.Tensor) -> AbstractContextManager[None]:
-    """For a write that leaves `tensor`'s values as autograd saved them."""
+    """Hides from autograd a write that leaves `tensor`'s values as autograd saved them."""
     return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
@@ -47,7 +50,7 @@ def version_kept(tensor: torch.Tensor) -> AbstractContextManager[None]:
 def checkpoints_diverted(unless: Callable[[], bool]) -> Iterator[Callable[[], bool]]:
     """Makes `torch.utils.checkpoint` run its function plainly, and yields a test for being inside one.
 
-    While `unless()` holds it still checkpoints, but never reentrantly, so that each weight's gradient
+    While `unless()` holds it still checkpoints, but never reentrantly, so that each parameter's gradient
     arrives once. Callers import `checkpoint` by name, so the two things that it calls are replaced.
     """
     module: Any = torch.utils.checkpoint
@@ -111,8 +114,20 @@ def is_operator(function: Any) -> bool:
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
+def argument_names(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
 def arguments_by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+    return dict(zip(argument_names(operator), args, strict=False)) | kwargs
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an operator writes in place."""
+    if not operator._schema.is_mutable:
+        return []
+    given = arguments_by_name(operator, args, kwargs)
+    return [given.get(x.name) for x in operator._schema.arguments if x.alias_info and x.alias_info.is_write]
 
 
 def fp32_precision(backend: str, operator: str) -> str:
@@ -164,13 +179,17 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor has been written in place."""
     return tensor._version
 
 
 def forget_gradient_accumulator(parameter: torch.Tensor) -> None:
-    """Later uses get an autograd node of their own. torch makes a new one when a leaf's type changes."""
+    """Gives later uses a new `AccumulateGrad` node, which torch makes when a leaf's dtype changes."""
     data = parameter.data
     parameter.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
     parameter.data = data
@@ -193,7 +212,7 @@ def cast_source(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The Euclidean norm of each of some tensors of one type, in at least 32 bits."""
+    """The Euclidean norm of each of some tensors of one dtype, in at least 32 bits."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
@@ -224,6 +243,11 @@ def abort_group(group: "torch.distributed.ProcessGroup") -> None:
 
 PICKLED_STORAGE = ("torch.storage", "_load_from_bytes")
 """The function that a pickled tensor names to rebuild its storage from what `torch.save` wrote."""
+
+
+def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside what `torch.compile` returned. None for any other module."""
+    return module._modules.get("_orig_mod")
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

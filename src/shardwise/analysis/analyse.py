@@ -13,7 +13,7 @@ from torch import nn
 from shardwise._torch_compat import BatchNorm, RunningNorm, has_gradient_hooks, has_step_hooks
 from shardwise.analysis.cuts import Crossings
 from shardwise.analysis.loss_normalization import FEWEST_ROWS, LossNormalization, find_normalization
-from shardwise.analysis.parameter_uses import compute_type_names, describe_parameters
+from shardwise.analysis.parameter_uses import compute_dtype_names, describe_parameters
 from shardwise.analysis.trace import Trace
 from shardwise.analysis.tracer import NeedsBackward, trace
 from shardwise.data.batch import count_rows
@@ -33,11 +33,14 @@ _CHECK_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class ModelAnalysis:
+    """What `analyse` found."""
+
     structure: Structure
     trace: Trace | None
-    """None once the survey has been sent to another rank."""
+    """None once the analysis has been sent to another rank."""
     normalization: LossNormalization
     refusals: dict[str, str]
+    """The layout keys that would change the result, each with the reason."""
     notes: tuple[str, ...]
     is_merged: bool = False
     """The model cannot be taken apart, so `structure` has the whole loss as its only unit."""
@@ -48,7 +51,10 @@ class ModelAnalysis:
 
 
 def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
-    """With `values=False`, nothing is checked numerically and repeated blocks run once."""
+    """Traces the loss, and checks which layouts keep its result. The workload is left as it was.
+
+    With `values=False`, nothing is checked numerically and repeated blocks run once.
+    """
     with (
         shortage_explained(workload.precision),
         probing(workload) as probe,
@@ -79,12 +85,20 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
     if any(node.random for node in traced.nodes):
         notes.append(
             "The step draws random numbers (dropout or noise). They follow the same distribution as on "
-            "one device, but the draws depend on the layout."
+            "one device, but their values depend on the layout."
         )
-    return ModelAnalysis(structure, traced, normalization, refusals, tuple(notes), workload.is_merged)
+    return ModelAnalysis(
+        structure=structure,
+        trace=traced,
+        normalization=normalization,
+        refusals=refusals,
+        notes=tuple(notes),
+        is_merged=workload.is_merged,
+    )
 
 
 def _trace(probe: Probe, rows: int, skip_repeats: bool) -> tuple[Probe, Trace, dict[str, str]]:
+    """The trace, with the probe that gave it and its refusals. Units are merged if they cannot be kept."""
     why = "the loss calls none of the model's layers"
     try:
         try:
@@ -158,7 +172,7 @@ def _structure(workload: Workload, traced: Trace, normalization: LossNormalizati
         changed_buffers=tuple(state),
         batch_norm=batch_norm,
         min_rows=2 if needs_two and batch_norm else normalization.min_rows,
-        weight_types=compute_type_names(workload),
+        weight_types=compute_dtype_names(workload),
     )
 
 
@@ -170,7 +184,7 @@ def _is_lookup(unit: nn.Module, traced: Trace, call: int) -> bool:
     if getattr(unit.forward, "__func__", None) is not nn.Embedding.forward:
         return False
     nodes = (node for node in traced.nodes if node.call == call)
-    return {node.operator for node in nodes if any(x.weight for x in node.inputs)} == {"aten.embedding"}
+    return {node.operator for node in nodes if any(x.parameter for x in node.inputs)} == {"aten.embedding"}
 
 
 def _is_block(unit: nn.Module) -> bool:
@@ -209,6 +223,7 @@ def _shared_state(workload: Workload, traced: Trace, norms: Iterable[str]) -> di
 
 
 def _state_refusals(workload: Workload, structure: Structure) -> dict[str, str]:
+    """What buffers that change, and embeddings' options, rule out."""
     refusals: dict[str, str] = {}
     for name in structure.changed_buffers[:1]:
         why = f"each forward changes {name}, and slices of a batch would change it otherwise than the whole"
@@ -229,7 +244,7 @@ def _state_refusals(workload: Workload, structure: Structure) -> dict[str, str]:
 def _hook_refusals(workload: Workload, structure: Structure) -> dict[str, str]:
     refusals: dict[str, str] = {}
     if has_step_hooks(workload.optimizer):
-        why = "the optimizer has a step hook, which would see only a part of the weights and gradients"
+        why = "the optimizer has a step hook, which would see only a part of the parameters and gradients"
         refusals |= dict.fromkeys(("zero", "fsdp", "tp", "pp"), why)
     parameters = workload.parameters
     for each in structure.parameters:

@@ -1,4 +1,4 @@
-"""From a Trace: what must cross each cut, and which segments need each weight.
+"""What a pipeline must send across each cut, and which segments need each parameter.
 
 A later stage replays the glue on placeholders. So for everything that it really uses, we walk back
 through the glue until we reach a tensor that passed a unit's boundary. That one is sent.
@@ -15,6 +15,8 @@ Use = tuple[Value, int]
 
 
 class Crossings:
+    """The tensors of a trace that cross from one unit's call to a later one."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self.derived = _derived_from_units(trace)
@@ -32,7 +34,7 @@ class Crossings:
                 self._call_uses[node.call].update((value, trace.calls[node.call].start) for value in outside)
 
     def cuts(self) -> list[Cut]:
-        """Works from the last cut to the first, since each needs whatever the next one still needs."""
+        """The cut before each call. It works backwards, since each needs what the next one still needs."""
         calls = self._trace.calls
         uses = {use for _, use in self._reads} | set(self._results)
         cuts = []
@@ -44,32 +46,32 @@ class Crossings:
             if source < position:
                 refusal = f"a tensor leaves {calls[source].unit} other than by its return value"
             entry = tuple(leaf for leaf, x in enumerate(calls[position].inputs) if x in self.derived)
-            draws = (x.producer for x in passed if x.producer and x.producer.random)
-            shares_rng = any(node.index < calls[position].start for node in draws)
-            cuts.append(Cut(tuple(sorted(slots)), refusal, shares_rng, entry))
+            random_nodes = (x.producer for x in passed if x.producer and x.producer.random)
+            shares_rng = any(node.index < calls[position].start for node in random_nodes)
+            cuts.append(Cut(slots=tuple(sorted(slots)), refusal=refusal, shares_rng=shares_rng, entry=entry))
         return [Cut(refusal="nothing comes before it"), *reversed(cuts)]
 
-    def weight_segments(self) -> dict[str, set[int]]:
-        """The segments that need each weight that an operator touched."""
+    def parameter_segments(self) -> dict[str, set[int]]:
+        """The segments that need each parameter that an operator touched."""
         last = len(self._trace.calls) - 1
         segments: dict[str, set[int]] = defaultdict(set)
         for position, uses in enumerate(self._call_uses):
-            for name in self._weights_behind(uses, position):
+            for name in self._parameters_behind(uses, position):
                 segments[name].add(position)
             # If a stage starts at this call, the stage before computes its arguments.
             sent = {use for use in uses if use[0] in self.derived}
-            for name in self._weights_behind(sent, position):
+            for name in self._parameters_behind(sent, position):
                 segments[name].add(max(position - 1, 0))
-        for name in self._weights_behind(set(self._results), last + 1):
+        for name in self._parameters_behind(set(self._results), last + 1):
             segments[name].add(last)
         for segment, use in self._reads:
-            for name in self._weights_behind({use}, segment + 1):
+            for name in self._parameters_behind({use}, segment + 1):
                 segments[name].update(range(segment, last + 1))
         return segments
 
-    def _weights_behind(self, uses: set[Use], position: int) -> Iterator[str]:
+    def _parameters_behind(self, uses: set[Use], position: int) -> Iterator[str]:
         _, _, passed = self._walk(uses, position, entry=False)
-        return (value.weight for value in passed if value.weight and value.producer is None)
+        return (value.parameter for value in passed if value.parameter and value.producer is None)
 
     def _walk(
         self, uses: set[Use], position: int, *, entry: bool = True

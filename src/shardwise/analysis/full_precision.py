@@ -55,9 +55,9 @@ def widened(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def fp32_operators(device: torch.device) -> Iterator[None]:
-    """Autocast towards fp32, for a model that counts on autocast to match its 16-bit tensors to its weights.
+    """Autocast towards fp32, for a model that counts on autocast to match its 16-bit tensors to fp32 ones.
 
-    `torch.autocast` refuses that type on the CPU, though its kernels take it.
+    `torch.autocast` refuses that dtype on the CPU, though its kernels take it.
     """
     kind = device.type
     was_enabled, dtype = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)

@@ -26,6 +26,8 @@ Gradients = dict[tuple[str, int], Tensor]
 
 
 class Tail:
+    """The autograd graph of one forward, from the last few units' outputs to the loss."""
+
     def __init__(self) -> None:
         self._stretches: deque[list[Tensor]] = deque()
         self._edges: deque[dict[tuple[str, int], GradientEdge]] = deque(maxlen=_UNITS)
@@ -77,7 +79,10 @@ class Tail:
 def gradients_add_up(
     whole: Gradients, parts: Sequence[Gradients], factors: Sequence[float], tolerance: float
 ) -> bool:
-    """Sorting spares us from knowing which dimension holds the rows."""
+    """Whether the slices' gradients, times their factors, are the whole's.
+
+    They are compared sorted, which spares us from knowing which dimension holds the rows.
+    """
     for key, gradient in whole.items():
         if all(key in part for part in parts):
             scaled = (part[key] * factor for part, factor in zip(parts, factors, strict=True))
@@ -90,6 +95,7 @@ def gradients_add_up(
 
 
 def graph_below(roots: Iterable[Any]) -> set[Any]:
+    """The autograd nodes that a backward from `roots` would reach."""
     seen: set[Any] = set()
     pending = list(roots)
     while pending:

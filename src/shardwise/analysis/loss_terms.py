@@ -50,6 +50,8 @@ class Site(NamedTuple):
 
 
 class Mean(NamedTuple):
+    """A scalar mean that the loss took, and how many items it is over."""
+
     site: Site
     value: Tensor
     items: Tensor | float
@@ -125,13 +127,14 @@ class Terms(TorchFunctionMode):
             self.values[site] = value.detach().clone(), value.grad_fn
 
     def _site(self, mark: str = "") -> Site:
-        """Addends are marked, so that the means on their line are numbered alike with or without them."""
+        """The caller's site. Addends are marked, so that they do not shift the numbers of the means."""
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
             frame = frame.f_back
-        place = self.unit, mark + frame.f_code.co_qualname, frame.f_lineno
-        self._occurrences[place] += 1
-        return Site(*place, self._occurrences[place])
+        function = mark + frame.f_code.co_qualname
+        key = self.unit, function, frame.f_lineno
+        self._occurrences[key] += 1
+        return Site(unit=self.unit, function=function, line=frame.f_lineno, occurrence=self._occurrences[key])
 
 
 def _is_scalar(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""How a trace uses each parameter, which decides when `fsdp` gathers it, and in which type."""
+"""How a trace uses each parameter, which decides when `fsdp` gathers it, and in which dtype."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -14,17 +14,17 @@ from shardwise.spec.structure import ParameterSpec
 
 _MOST_GATHERS = 8
 """A unit that is called more often is a loop's body, and gathering it for each call would take too long."""
-_TYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+_DTYPE_NAMES = {torch.float64: "fp64", torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def describe_parameters(workload: Workload, traced: Trace, crossings: Crossings) -> Iterator[ParameterSpec]:
-    """Call it inside `workload.probing()`, where parameters have their compute types."""
+    """A spec for each parameter. Call it inside `probing`, where they have their compute dtypes."""
     parameters = workload.parameters
     names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
-    segments = crossings.weight_segments()
+    segments = crossings.parameter_segments()
     readers: dict[str, list[Node]] = defaultdict(list)
     for node in traced.nodes:
-        for name in {value.weight for value in node.inputs if value.weight}:
+        for name in {value.parameter for value in node.inputs if value.parameter}:
             readers[name].append(node)
     calls = {name: {node.call for node in readers[name]} for name in parameters}
     cast = {name for name in parameters if _is_only_autocast(name, readers[name], workload, traced)}
@@ -53,11 +53,11 @@ def describe_parameters(workload: Workload, traced: Trace, crossings: Crossings)
         )
 
 
-def compute_type_names(workload: Workload) -> tuple[str, ...]:
-    """The parameters' types, the commonest first. Call it inside `workload.probing()`."""
+def compute_dtype_names(workload: Workload) -> tuple[str, ...]:
+    """The parameters' dtypes, the commonest first. Call it inside `probing`."""
     sizes: Counter[str] = Counter()
     for parameter in workload.model.parameters():
-        name = _TYPE_NAMES.get(parameter.dtype, str(parameter.dtype).removeprefix("torch."))
+        name = _DTYPE_NAMES.get(parameter.dtype, str(parameter.dtype).removeprefix("torch."))
         sizes[name] += parameter.numel()
     return tuple(name for name, _ in sizes.most_common())
 
@@ -67,7 +67,7 @@ def _is_only_autocast(name: str, readers: list[Node], workload: Workload, traced
     policy = workload.policy
     if not policy.rules.autocast or name in traced.dtypes_read:
         return False
-    uses = [node for node in readers if not (node.outputs and node.outputs[0].weight == name)]
+    uses = [node for node in readers if not (node.outputs and node.outputs[0].parameter == name)]
     is_once_a_call = len({node.call for node in uses}) == len(uses) > 0
     return is_once_a_call and all(
         node.operator == "aten._to_copy"

@@ -1,4 +1,4 @@
-"""The operators of one forward, and the tensors that flow between them."""
+"""`Trace`: the operators of one forward, and the tensors that flow between them."""
 
 from dataclasses import dataclass, field
 
@@ -15,9 +15,9 @@ class Value:
     dtype: torch.dtype
     requires_grad: bool = False
     producer: "Node | None" = None
-    """None for weights, buffers and the batch."""
-    weight: str | None = None
-    """The parameter that it is, or is a view of."""
+    """None for parameters, buffers and the batch."""
+    parameter: str | None = None
+    """The name of the parameter that it is, or is a view of."""
     is_view: bool = False
     overwritten: bool = False
     consumers: list["Node"] = field(default_factory=list)
@@ -27,6 +27,8 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
+    """One operator that ran."""
+
     index: int
     operator: str
     """As in "aten.addmm". A repeated block that was not run again is one node, "repeat".
@@ -51,6 +53,8 @@ class Node:
 
 @dataclass(eq=False)
 class TracedCall:
+    """One call of a unit."""
+
     unit: str
     kind: int
     checkpointed: bool
@@ -70,6 +74,8 @@ class TracedCall:
 
 @dataclass(eq=False)
 class Trace:
+    """One forward of the loss on `rows` rows."""
+
     rows: int
     nodes: list[Node] = field(default_factory=list)
     calls: list[TracedCall] = field(default_factory=list)
@@ -78,6 +84,6 @@ class Trace:
     changed_buffers: dict[str, int | None] = field(default_factory=dict)
     """Each buffer that was written, with the call that wrote it."""
     shape_readers: dict[str, set[str]] = field(default_factory=dict)
-    """For each weight whose shape Python looked at, the modules that did."""
+    """For each parameter whose shape Python looked at, the modules that did."""
     dtypes_read: set[str] = field(default_factory=set)
-    """The weights whose type Python looked at."""
+    """The parameters whose dtype Python looked at."""

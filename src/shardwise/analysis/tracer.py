@@ -10,17 +10,23 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwise._torch_compat import DispatchMode, arguments_by_name, functions_intercepted
+from shardwise._torch_compat import (
+    DispatchMode,
+    argument_names,
+    arguments_by_name,
+    functions_intercepted,
+    is_view,
+    written_arguments,
+)
 from shardwise.analysis.device_asserts import asserts_on_host
-from shardwise.analysis.repeats import Repeats
 from shardwise.analysis.trace import Node, Trace, TracedCall, Value
 from shardwise.data.batch import count_rows
 from shardwise.data.tree import leaves, tensor_paths, tensors_in
 from shardwise.model.buffers import persistent_buffers
 from shardwise.model.intercept import UnitCall, intercepted
-from shardwise.model.outline import first_places
+from shardwise.model.outline import Leaf, Outline, first_places
 from shardwise.model.probe import Probe
-from shardwise.model.units import is_composite
+from shardwise.model.units import is_composite, signature
 from shardwise.model.workload import Workload
 from shardwise.spec.structure import Slot
 
@@ -53,7 +59,7 @@ def trace(probe: Probe, rows: int, skip_repeats: bool = False) -> Trace:
 
 @contextmanager
 def forward_only(probe: Probe) -> Iterator[None]:
-    """Builds the autograd graph without keeping its tensors, on weights that may be elsewhere."""
+    """Inside, forward keeps no tensors for backward, and placeholder parameters are lent their values."""
 
     def refuse(_: None) -> Tensor:
         raise NeedsBackward
@@ -69,13 +75,58 @@ def forward_only(probe: Probe) -> Iterator[None]:
         yield
 
 
+class _Repeats:
+    """Sorts unit calls into kinds that cost the same, so that one of each can stand for the rest."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._signatures: dict[nn.Module, object] = {}
+        self._kinds: dict[object, int] = {}
+        self._outlines: dict[int, Outline] = {}
+
+    def kind(self, call: UnitCall) -> int:
+        if call.module not in self._signatures:
+            self._signatures[call.module] = signature(call.module)
+        inputs = tuple(
+            (str(leaf.shape), leaf.dtype, leaf.requires_grad) if isinstance(leaf, Tensor) else type(leaf)
+            for leaf in leaves(call.inputs)
+        )
+        key = self._signatures[call.module], inputs, torch.is_grad_enabled()
+        return self._kinds.setdefault(key, len(self._kinds))
+
+    def remember(self, kind: int, call: UnitCall, result: Any) -> bool:
+        """Keeps the outline of a call's result, and tells whether it has one."""
+        try:
+            self._outlines[kind] = Outline.of(result, call.inputs)
+        except Exception:  # Pickling an arbitrary object may raise anything.
+            return False
+        return True
+
+    def knows(self, kind: int) -> bool:
+        return kind in self._outlines
+
+    def stand_in(self, kind: int, call: UnitCall) -> Any:
+        """Zeros in the form of the remembered result."""
+        arguments = tensors_in(call.inputs)
+
+        def make(leaf: Leaf) -> Tensor:
+            if leaf.argument is not None:
+                return arguments[leaf.argument]
+            zeros = leaf.spec.empty(leaf.spec.device(self._device)).zero_()
+            return zeros.requires_grad_().clone() if leaf.spec.requires_grad else zeros
+
+        return self._outlines[kind].build(make)
+
+
 class _Recorder(DispatchMode):
+    """Adds a node to the trace for each operator."""
+
     def __init__(self, workload: Workload, rows: int, skip_repeats: bool) -> None:
         super().__init__()
         self.trace = Trace(rows)
         self._model = workload.model
         self._skip_repeats = skip_repeats
-        self._repeats = Repeats(workload.device)
+        self._repeats = _Repeats(workload.device)
         self._first_of_kind: dict[int, int] = {}
         self._call: int | None = None
         self._muted = False
@@ -85,12 +136,12 @@ class _Recorder(DispatchMode):
         self._sharers = WeakIdKeyDictionary()  # Storage -> its Values since the last write
         self._buffers = persistent_buffers(workload.model)
         self._buffer_names = {id(_storage(buffer)): name for name, buffer in self._buffers.items()}
-        self._weight_names: dict[Tensor, str] = {
+        self._parameter_names: dict[Tensor, str] = {
             parameter: name for name, parameter in workload.parameters.items()
         }
-        for parameter, name in self._weight_names.items():
+        for parameter, name in self._parameter_names.items():
             self._values[parameter] = Value(
-                tuple(parameter.shape), parameter.dtype, parameter.requires_grad, weight=name
+                tuple(parameter.shape), parameter.dtype, parameter.requires_grad, parameter=name
             )
 
     @contextmanager
@@ -111,7 +162,13 @@ class _Recorder(DispatchMode):
             index, kind = len(self.trace.calls), self._repeats.kind(call)
         arguments = tensors_in(call.inputs)
         inputs = [self.value(tensor) for tensor in arguments]
-        traced = TracedCall(call.name, kind, call.checkpointed, len(self.trace.nodes), inputs)
+        traced = TracedCall(
+            unit=call.name,
+            kind=kind,
+            checkpointed=call.checkpointed,
+            start=len(self.trace.nodes),
+            inputs=inputs,
+        )
         traced.takes_objects = any(not isinstance(x, _PLAIN) and not callable(x) for x in leaves(call.inputs))
         traced.input_paths = tuple(tensor_paths(call.inputs))
         self.trace.calls.append(traced)
@@ -140,7 +197,7 @@ class _Recorder(DispatchMode):
         return result
 
     def around_function(self, run: Callable[[], Any], arguments: Any) -> Any:
-        """An `autograd.Function` may launch a kernel that no operator shows. That becomes one node."""
+        """Runs an `autograd.Function`. A kernel of its own, which no operator shows, becomes one node."""
         given = tensors_in(arguments)
         inputs, start = [self.value(tensor) for tensor in given], len(self.trace.nodes)
         was_in_function, self._in_function = self._in_function, True
@@ -157,7 +214,7 @@ class _Recorder(DispatchMode):
         return result
 
     def read_pointer(self, tensor: Tensor) -> None:
-        """Outside an `autograd.Function`, there is no telling what a kernel makes of it."""
+        """Counts as a read by Python: outside an `autograd.Function`, a kernel may do anything."""
         if not self._in_function:
             self.read_by_host([tensor])
 
@@ -173,15 +230,15 @@ class _Recorder(DispatchMode):
             self.read_by_host([tensor for tensor in arguments[1:] if tensor.dtype == torch.bool])
         elif torch.Tag.data_dependent_output in func.tags or torch.Tag.dynamic_output_shape in func.tags:
             self.read_by_host(arguments)
-        written = _written(func, args, kwargs)
+        written = tensors_in(written_arguments(func, args, kwargs))
         for tensor in written:
             self._overwrite(tensor)
         outputs = list(first_places([*tensors_in(result), *written]))[::-1]
         node = self._add(name, inputs, outputs)
-        node.random = _draws(func, args, kwargs)
+        node.random = _uses_rng(func, args, kwargs)
         for tensor, value in zip(outputs, node.outputs, strict=True):
-            value.is_view = func.is_view or tensor._is_view()
-            value.weight = inputs[0].weight if func.is_view else None
+            value.is_view = func.is_view or is_view(tensor)
+            value.parameter = inputs[0].parameter if func.is_view else None
         return result
 
     def read_by_host(self, tensors: list[Tensor]) -> None:
@@ -189,11 +246,11 @@ class _Recorder(DispatchMode):
             self._add("read", [self.value(tensor) for tensor in tensors], []).read_by_host = True
 
     def read_shape(self, tensor: Tensor) -> None:
-        if not self._muted and (name := self._weight_names.get(tensor)) is not None:
+        if not self._muted and (name := self._parameter_names.get(tensor)) is not None:
             self.trace.shape_readers.setdefault(name, set()).add(self._modules[-1])
 
     def read_dtype(self, tensor: Tensor) -> None:
-        if not self._muted and (name := self._weight_names.get(tensor)) is not None:
+        if not self._muted and (name := self._parameter_names.get(tensor)) is not None:
             self.trace.dtypes_read.add(name)
 
     def value(self, tensor: Tensor) -> Value:
@@ -218,8 +275,10 @@ class _Recorder(DispatchMode):
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
         self._muted = True
-        yield
-        self._muted = False
+        try:
+            yield
+        finally:
+            self._muted = False
 
     def _stand_in(self, kind: int, call: UnitCall, arguments: list[Tensor]) -> Any:
         with self._unwatched():
@@ -237,7 +296,15 @@ class _Recorder(DispatchMode):
 
     def _add(self, operator: str, inputs: list[Value], outputs: list[Tensor]) -> Node:
         nodes, segment = self.trace.nodes, max(len(self.trace.calls) - 1, 0)
-        node = Node(len(nodes), operator, self._modules[-1], self._call, segment, inputs, [])
+        node = Node(
+            index=len(nodes),
+            operator=operator,
+            module=self._modules[-1],
+            call=self._call,
+            segment=segment,
+            inputs=inputs,
+            outputs=[],
+        )
         nodes.append(node)
         for value in inputs:
             value.consumers.append(node)
@@ -252,11 +319,11 @@ class _Recorder(DispatchMode):
 
 
 class _HostReads(TorchFunctionMode):
-    """The ways of reading a tensor that no operator shows."""
+    """Records the ways of reading a tensor that no operator shows."""
 
     _READS = frozenset({Tensor.tolist, Tensor.numpy, Tensor.__array__})
     _SHAPE_READS = frozenset({Tensor.size, Tensor.numel, Tensor.__len__, Tensor.shape.__get__})  # type: ignore[attr-defined]
-    _TYPE_TAKERS = frozenset({Tensor.to, Tensor.type_as, Tensor.new_tensor, Tensor.new, Tensor.type})
+    _DTYPE_TAKERS = frozenset({Tensor.to, Tensor.type_as, Tensor.new_tensor, Tensor.new, Tensor.type})
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -271,7 +338,7 @@ class _HostReads(TorchFunctionMode):
             self._recorder.read_shape(args[0])
         elif func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
             self._recorder.read_dtype(args[0])
-        elif func in self._TYPE_TAKERS:
+        elif func in self._DTYPE_TAKERS:
             for tensor in tensors_in(args[1:] if func in (Tensor.to, Tensor.type_as) else args[:1]):
                 self._recorder.read_dtype(tensor)
         return func(*args, **(kwargs or {}))
@@ -290,16 +357,8 @@ def _sources(values: list[Value], nodes: list[Node]) -> set[Value]:
     return found
 
 
-def _written(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    if not func._schema.is_mutable:
-        return []
-    given = arguments_by_name(func, args, kwargs)
-    names = (each.name for each in func._schema.arguments if each.alias_info and each.alias_info.is_write)
-    return tensors_in([given.get(name) for name in names])
-
-
-def _draws(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def _uses_rng(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in func.tags:
         return False
-    has_rate = any(argument.name == "dropout_p" for argument in func._schema.arguments)
+    has_rate = "dropout_p" in argument_names(func)
     return not has_rate or arguments_by_name(func, args, kwargs).get("dropout_p", 0) > 0

@@ -1,6 +1,7 @@
 """`empty_weights`: building a model on the meta device, and replaying its constructors' writes later.
 
-Much of a model's start is in no initialiser: `nn.init.zeros_(self.head.weight)`, or a loop over its layers.
+Much of a model's initialisation is not in `reset_parameters`: a constructor calls
+`nn.init.zeros_(self.head.weight)`, or loops over its layers. So writes to meta parameters are recorded.
 """
 
 import inspect
@@ -32,6 +33,8 @@ is_building = ContextVar("is_building", default=False)
 
 
 class Write(NamedTuple):
+    """An in-place call on a meta tensor, to be repeated on a real one."""
+
     func: Callable[..., Any]
     view: tuple[Any, Any, Any]
     """The sizes, strides and offset of the part that it writes."""
@@ -43,8 +46,8 @@ Writes = list[Write | None]
 """None stands for values that cannot be made again."""
 
 
-class NotingWrites(TorchFunctionMode):
-    """Keeps each list on the meta storage, which a weight shares with its views and its `.data`."""
+class _RecordWrites(TorchFunctionMode):
+    """Records writes on the meta storage, which a parameter shares with its views and its `.data`."""
 
     def __init__(self, room_bytes: int) -> None:
         super().__init__()
@@ -62,18 +65,18 @@ class NotingWrites(TorchFunctionMode):
         if name in _OPERATORS or (name.endswith("_") and not name.endswith("__") and name not in _NOT_WRITES):
             # In torch 2.11 this one runs on meta tensors, and copies in a result that has no values.
             if (call := _asking_initialiser()) and call[0] is nn.init.orthogonal_:
-                self._note(call[0], target, (), call[1])
+                self._record(call[0], target, (), call[1])
             else:
-                self._note(func, target, args[1:], kwargs)
+                self._record(func, target, args[1:], kwargs)
         elif func == Tensor.is_meta.__get__ and (call := _asking_initialiser()):  # type: ignore[attr-defined]
-            self._note(call[0], target, (), call[1])
+            self._record(call[0], target, (), call[1])
         elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
             setattr(target, _WRITES, _writes_on_storage(target))
         elif name in ("clone", "to") and result.is_meta and result.stride() == target.stride():
             setattr(result.untyped_storage(), _WRITES, writes if result is target else list(writes))
         return result
 
-    def _note(self, func: Any, target: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _record(self, func: Any, target: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         kwargs = {key: value for key, value in kwargs.items() if key not in ("tensor", "generator")}
         given, write = tensors_in((args, kwargs)), None
         given_bytes = sum(tensor.nbytes for tensor in given)
@@ -85,11 +88,12 @@ class NotingWrites(TorchFunctionMode):
 
 
 def writes_of(parameter: Tensor) -> Writes:
+    """What constructors wrote into a parameter under `empty_weights`, in order."""
     return list(getattr(parameter, _WRITES, None) or getattr(parameter.untyped_storage(), _WRITES, ()))
 
 
 def replay(writes: Writes, blank: Tensor) -> Tensor | None:
-    """Writes into a contiguous tensor of NaN. None if that leaves some of it unset."""
+    """Repeats writes on a contiguous tensor of NaN. None if that leaves some of it unset."""
     with torch.no_grad():
         for write in writes:
             if write is None:
@@ -105,7 +109,10 @@ def _writes_on_storage(tensor: Tensor) -> Writes:
 
 
 def _asking_initialiser() -> tuple[Callable[..., Any], dict[str, Any]] | None:
-    """`trunc_normal_` and `orthogonal_` leave a meta tensor alone, so only their question shows the call."""
+    """The `nn.init` function that is calling torch now, with its arguments.
+
+    `trunc_normal_` and `orthogonal_` leave a meta tensor alone, so only their `is_meta` test shows the call.
+    """
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name in (_asking_initialiser.__name__, "__torch_function__"):
         frame = frame.f_back
@@ -119,10 +126,10 @@ def _asking_initialiser() -> tuple[Callable[..., Any], dict[str, Any]] | None:
 def empty_weights() -> Iterator[None]:
     """Modules built inside get their parameters on the meta device. Their buffers are real.
 
-    A `Trainer` then fills each rank's part, from `init_from` or from the modules' initialisers.
+    A `Trainer` then fills each rank's shard, from `init_from` or from the modules' initialisers.
     """
     stand_ins = WeakIdKeyDictionary()  # A parameter that is given to two modules stays one.
-    # Only a constructor knows the start of `nn.Parameter(torch.ones(n))`, so it gets to finish its work.
+    # Only a constructor knows the values of `nn.Parameter(torch.ones(n))`, so those stay real for now.
     spared: set[nn.Parameter] = set()
     room_bytes = KEPT_BYTES
 
@@ -141,7 +148,7 @@ def empty_weights() -> Iterator[None]:
 
     token = is_building.set(True)
     try:
-        with register_module_parameter_registration_hook(to_meta), _MetaIfTooBig(), NotingWrites(KEPT_BYTES):
+        with register_module_parameter_registration_hook(to_meta), _MetaIfTooBig(), _RecordWrites(KEPT_BYTES):
             yield
     finally:
         is_building.reset(token)
@@ -153,7 +160,10 @@ def empty_weights() -> Iterator[None]:
 
 
 class _MetaIfTooBig(TorchFunctionMode):
-    """A layer allocates a weight before it registers it. That is free, until the system refuses the size."""
+    """Puts on the meta device a `torch.empty` that the system refuses to allocate.
+
+    A layer allocates a parameter before it registers it. Untouched memory is free, up to some size.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -171,7 +181,7 @@ def constructed_value(parameter: Tensor) -> Tensor | None:
 
 
 def was_made_by(parameter: Tensor, module: nn.Module) -> bool:
-    """Of the modules that share a weight, tells the one whose start it has from those tied to it later."""
+    """Whether a module created this parameter, rather than being tied to it later."""
     return getattr(parameter, _MAKER, None) == type(module).__name__
 
 

@@ -1,4 +1,7 @@
-"""Standing between a model's glue and its units for the length of one forward."""
+"""Intercepting the calls of a model's units for the length of one forward.
+
+*Glue* is the code that runs between those calls, the user's loss included.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,6 +17,8 @@ from shardwise.model.patching import wrap_forward
 
 @dataclass
 class UnitCall:
+    """One call of a unit, which has not run yet."""
+
     name: str
     module: nn.Module
     forward: Callable[..., Any]
@@ -41,7 +46,9 @@ def intercepted(units: Mapping[str, nn.Module], around: Callable[[UnitCall], Any
             return forward(*args, **kwargs)
         inside_unit = True
         try:
-            return around(UnitCall(name, module, forward, (args, kwargs), in_checkpoint()))
+            return around(
+                UnitCall(name, module, forward, inputs=(args, kwargs), checkpointed=in_checkpoint())
+            )
         finally:
             inside_unit = False
 

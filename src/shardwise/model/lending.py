@@ -1,4 +1,4 @@
-"""Giving weights that are placeholders their values, for each call that reads them."""
+"""Giving parameters that are placeholders their values, for each call that reads them."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,10 +18,10 @@ Fetch = Callable[[Tensor], Tensor]
 
 @contextmanager
 def lending(absent: Container[Tensor], fetch: Fetch) -> Iterator[None]:
-    """An operator gets `fetch(weight)` in place of an absent weight.
+    """Inside, an operator gets `fetch(parameter)` in place of an absent parameter.
 
-    A Triton or C++ kernel reads a weight's memory with no operator. So the weight itself gets those values
-    while its module runs, or an `autograd.Function` that was given it, or code that took its pointer.
+    A Triton or C++ kernel reads a parameter's memory with no operator. So the parameter itself gets those
+    values while its module runs, or an `autograd.Function` that was given it, or code that took its pointer.
     """
     loans = _Loans(absent, fetch)
     with (
@@ -38,11 +38,13 @@ def lending(absent: Container[Tensor], fetch: Fetch) -> Iterator[None]:
 
 
 class _Loans:
+    """Which absent parameters hold their values now, and until the end of which call."""
+
     def __init__(self, absent: Container[Tensor], fetch: Fetch) -> None:
         self._absent = absent
         self._fetch = fetch
         self._placeholders: dict[Tensor, Tensor] = {}
-        """Of each weight that has its values now."""
+        """The placeholder of each parameter that holds its values now."""
         self._calls: list[list[Tensor]] = [[]]
         """What each running call was lent, the innermost last."""
 
@@ -54,7 +56,7 @@ class _Loans:
         self.add(tensors)
 
     def add(self, tensors: Iterable[Tensor]) -> None:
-        """Lends the weights among `tensors` until the innermost call ends."""
+        """Lends the parameters among `tensors` until the innermost call ends."""
         for parameter in filter(self._lacks, tensors):
             with unobserved(), torch.inference_mode(False), torch.no_grad():
                 values = self._fetch(parameter)
@@ -72,7 +74,7 @@ class _Loans:
             self.end()
 
     def around(self, run: Callable[[], Any], arguments: Any) -> Any:
-        """Lends the weights among `arguments` for a call, and again for its backward."""
+        """Lends the parameters among `arguments` for a call, and again for its backward."""
         parameters = [tensor for tensor in tensors_in(arguments) if tensor in self._absent]
         if not parameters:
             return run()
@@ -91,6 +93,8 @@ class _Loans:
 
 
 class _ToOperators(DispatchMode):
+    """Passes values to each operator, in place of the absent parameters."""
+
     def __init__(self, loans: _Loans) -> None:
         super().__init__()
         self._loans = loans
@@ -101,6 +105,8 @@ class _ToOperators(DispatchMode):
 
 
 class _ToKernels(TorchFunctionMode):
+    """Lends a parameter to custom operators, and to code that asks about its memory."""
+
     _MEMORY_READS = frozenset({Tensor.data_ptr, Tensor.stride, Tensor.is_contiguous, Tensor.__dlpack__})
 
     def __init__(self, loans: _Loans) -> None:

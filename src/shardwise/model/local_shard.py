@@ -11,37 +11,39 @@ from shardwise.spec.shard import Box, ShardSpec
 
 @dataclass(frozen=True, eq=False)
 class LocalShard:
+    """The part of a named tensor that this rank stores."""
+
     name: str
     spec: ShardSpec
     tensor: Tensor
-    """A live view of what this rank stores, of shape `piece.shape`."""
+    """A live view of what this rank stores, of shape `spec.shape`."""
     primary: bool
     """True on exactly one of the ranks that hold these elements."""
 
 
-def shard_views(spec: ShardSpec, part: Tensor) -> Iterator[tuple[Box, Tensor]]:
-    """Each box of the whole tensor that `piece` covers, with the view of `part` that stores it."""
-    part = part.detach()
+def shard_views(spec: ShardSpec, shard: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    """Each box of the full tensor that `spec` covers, with the view of `shard` that stores it."""
+    shard = shard.detach()
     start = 0
     for slab in spec.slabs():
         stop = start + prod(slab.sizes)
-        stored = part if spec.span is None else part[start:stop].view(slab.sizes)
+        stored = shard if spec.span is None else shard[start:stop].view(slab.sizes)
         for inner, origin in spec.origins(slab):
             yield origin, stored[inner.slices]
         start = stop
 
 
-def take_shard(spec: ShardSpec, whole: Tensor) -> Tensor:
-    """A contiguous copy of a piece, which does not keep `whole` alive."""
-    whole = whole.detach()
-    part = whole.new_empty(spec.shape)
-    for box, view in shard_views(spec, part):
-        view.copy_(whole[box.slices])
-    return part
+def take_shard(spec: ShardSpec, full: Tensor) -> Tensor:
+    """A contiguous copy of one shard, which does not keep `full` alive."""
+    full = full.detach()
+    shard = full.new_empty(spec.shape)
+    for box, view in shard_views(spec, shard):
+        view.copy_(full[box.slices])
+    return shard
 
 
-def put_shard(spec: ShardSpec, part: Tensor, whole: Tensor) -> None:
-    """Writes a piece into its place in `whole`."""
-    whole = whole.detach()
-    for box, view in shard_views(spec, part):
-        whole[box.slices].copy_(view)
+def put_shard(spec: ShardSpec, shard: Tensor, full: Tensor) -> None:
+    """Writes a shard into its place in `full`."""
+    full = full.detach()
+    for box, view in shard_views(spec, shard):
+        full[box.slices].copy_(view)

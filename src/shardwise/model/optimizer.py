@@ -1,4 +1,4 @@
-"""Checking a user's optimizer, and finding by experiment which ways of dividing it keep its update."""
+"""The user's optimizer: checking it, the kinds of its state, and which layouts keep its update."""
 
 import inspect
 from collections import defaultdict
@@ -18,6 +18,7 @@ _SCALARS_BESIDE_STEP = {torch.optim.NAdam: ("mu_product",), torch.optim.ASGD: ("
 
 
 def optimized(optimizer: Optimizer) -> Iterator[Tensor]:
+    """The parameters of all its groups."""
     for group in optimizer.param_groups:
         yield from group["params"]
 
@@ -90,7 +91,7 @@ def state_bytes(optimizer: Optimizer) -> int:
 
 
 def state_device(group: dict[str, Any], key: str, parameter: Tensor) -> torch.device:
-    """Where torch's optimizers expect an entry of a weight's state."""
+    """Where torch's optimizers expect an entry of a parameter's state."""
     on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
     return torch.device("cpu") if on_host else parameter.device
 
@@ -112,10 +113,13 @@ def twin_of(optimizer: Optimizer, groups: list[dict[str, Any]]) -> Optimizer:
 
 
 def optimizer_refusals(optimizer: Optimizer, device: torch.device) -> dict[str, str]:
-    """The layout keys under which this optimizer would update differently."""
+    """The layout keys under which this optimizer would update differently, each with the reason.
+
+    It is found by experiment: a matrix is updated beside another, alone, and in two shards.
+    """
     name = type(optimizer).__name__
     generator = torch.Generator().manual_seed(0)
-    # A start and two gradients, for two matrices of different scales.
+    # Initial values and two gradients, for two matrices of different scales.
     first, second = (
         torch.randn(3, 8, 6, generator=generator, device="cpu").to(device) * scale for scale in (1, 5)
     )
@@ -125,14 +129,14 @@ def optimizer_refusals(optimizer: Optimizer, device: torch.device) -> dict[str, 
             together = _updates(optimizer, group, [first, second])[0]
             alone = _updates(optimizer, group, [first])[0]
         except Exception as error:
-            why = f"{name} could not be tried on parts of the weights ({error})"
+            why = f"{name} could not be tried on shards of the parameters ({error})"
             return dict.fromkeys(("zero", "fsdp", "tp"), why)
         if not _same(together, alone):
-            why = f"{name} looks at all weights together, so it would update a part of them differently"
+            why = f"{name} looks at all parameters together, so it would update a subset of them differently"
             return dict.fromkeys(("zero", "fsdp", "tp", "pp"), why)
         try:
-            parts = _updates(optimizer, group, list(first.flatten(1).split([19, 29], dim=1)))
-            elementwise = _same(torch.cat(parts), alone.flatten())
+            shards = _updates(optimizer, group, list(first.flatten(1).split([19, 29], dim=1)))
+            elementwise = _same(torch.cat(shards), alone.flatten())
         except Exception:  # It takes only matrices.
             elementwise = False
         if not elementwise:
@@ -148,7 +152,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _updates(optimizer: Optimizer, group: dict[str, Any], histories: list[Tensor]) -> list[Tensor]:
-    """What a fresh twin of the optimizer does to each history's start, given the rest as gradients."""
+    """The updates that a fresh twin makes. Each history holds initial values, then two gradients."""
     parameters = [nn.Parameter(history[0].clone()) for history in histories]
     twin = twin_of(optimizer, [_settings(group) | {"params": parameters}])
     for step in (1, 2):

@@ -1,4 +1,4 @@
-"""A unit's result without its data, from which another process can build a look-alike."""
+"""`Outline`: a unit's result without its data, from which any process can build a stand-in."""
 
 import io
 import pickle
@@ -13,6 +13,8 @@ from shardwise.data.tree import tensors_in
 
 
 class TensorSpec(NamedTuple):
+    """What it takes to allocate a tensor like another."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     """Those of a dense copy, which keeps the order of the dimensions in memory."""
@@ -29,7 +31,13 @@ class TensorSpec(NamedTuple):
         for dim in reversed(order):
             strides[dim] = size
             size *= max(tensor.shape[dim], 1)
-        return cls(tuple(tensor.shape), tuple(strides), tensor.dtype, tensor.is_cpu, tensor.requires_grad)
+        return cls(
+            shape=tuple(tensor.shape),
+            strides=tuple(strides),
+            dtype=tensor.dtype,
+            on_host=tensor.is_cpu,
+            requires_grad=tensor.requires_grad,
+        )
 
     def device(self, accelerator: torch.device) -> torch.device:
         return torch.device("cpu") if self.on_host else accelerator
@@ -39,15 +47,18 @@ class TensorSpec(NamedTuple):
 
 
 class Leaf(NamedTuple):
+    """One tensor of a result."""
+
     spec: TensorSpec
     position: int | None
-    """Its place in `tensors_in(result)`. None if it is hidden inside some other object."""
+    """Its index in `tensors_in(result)`. None if it is hidden inside some other object."""
     argument: int | None
-    """Its place in `tensors_in(inputs)`, if the unit handed back one of its arguments."""
+    """Its index in `tensors_in(inputs)`, if the unit handed back one of its arguments."""
 
 
 class Outline(NamedTuple):
     skeleton: bytes
+    """The result, pickled with an index into `leaves` for each tensor."""
     leaves: tuple[Leaf, ...]
 
     @classmethod
@@ -65,7 +76,8 @@ class Outline(NamedTuple):
 
 
 def first_places(tensors: list[Tensor]) -> dict[Tensor, int]:
-    return {tensor: place for place, tensor in reversed(list(enumerate(tensors)))}
+    """The index at which each tensor first appears."""
+    return {tensor: index for index, tensor in reversed(list(enumerate(tensors)))}
 
 
 class _Loader(pickle.Unpickler):

@@ -1,4 +1,4 @@
-"""Stand-ins for tensors that live elsewhere."""
+"""Placeholders: tensors that take no memory, and stand for values on another rank or device."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from shardwise._torch_compat import is_fake
 
 
 def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The right shape, type and device in one element. It is NaN, so that using it cannot go unseen."""
+    """One element, expanded to `shape`. It is NaN, so that using it cannot go unseen."""
     value = torch.nan if dtype.is_floating_point or dtype.is_complex else 0
     return torch.full((), value, dtype=dtype, device=device).expand(tuple(shape)).data
 

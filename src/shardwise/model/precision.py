@@ -1,4 +1,4 @@
-"""A precision applied to one model: the type of each parameter, and the casts that forward needs."""
+"""A precision applied to one model: the dtype of each parameter, and the casts that forward needs."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -21,9 +21,9 @@ _SEVERAL_INPUTS = (nn.MultiheadAttention, nn.Bilinear, nn.RNNBase, nn.RNNCellBas
 
 
 class PrecisionPolicy:
-    """A parameter has a compute type, which forward sees, and a master type, which the optimizer updates.
+    """Gives each parameter a compute dtype, which forward sees, and a master dtype, which is updated.
 
-    Buffers and the batch keep their types under every precision: rounding a rotary embedding's frequencies,
+    Buffers and the batch keep their dtypes under every precision: rounding a rotary embedding's frequencies,
     or a regression's targets, would change what is learned.
     """
 
@@ -40,7 +40,7 @@ class PrecisionPolicy:
         return self.half_dtype
 
     def master_dtype(self, parameter: Tensor) -> torch.dtype:
-        """A parameter that is not trained is stored in its compute type alone."""
+        """The dtype in which a parameter is stored. For a frozen one, that is its compute dtype."""
         dtype = parameter.dtype if self.rules.autocast else self.compute_dtype(parameter)
         needs_master = self.rules.fp32_masters and parameter.requires_grad and dtype in HALF_DTYPES.values()
         return torch.float32 if needs_master else dtype
@@ -64,6 +64,7 @@ class PrecisionPolicy:
 
     @contextmanager
     def mixed_types_explained(self) -> Iterator[None]:
+        """Turns an operator's error about mixed dtypes into advice."""
         try:
             yield
         except RuntimeError as error:
@@ -77,7 +78,7 @@ class PrecisionPolicy:
             ) from error
 
     def _is_in_norm(self, parameter: Tensor) -> bool:
-        """BatchNorm's kernels need its parameters in the type of its running statistics."""
+        """Whether it is BatchNorm's, whose kernels need the dtype of the running statistics."""
         return any(parameter is norm.weight or parameter is norm.bias for norm in self._norms)
 
 
@@ -98,7 +99,7 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def _cast_inputs(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An fp32 batch or buffer makes fp32 activations, which a 16-bit layer would refuse."""
+    """Casts a 16-bit layer's inputs to its dtype. An fp32 batch or buffer makes fp32 activations."""
     dtype = next((parameter.dtype for parameter in layer.parameters()), None)
     if dtype not in HALF_DTYPES.values():
         return None

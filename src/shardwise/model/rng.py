@@ -10,17 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise._torch_compat import DispatchMode, is_active
+from shardwise._torch_compat import DispatchMode, argument_names, is_active
 from shardwise.data.rng_state import rng_state_kept, torch_generators
 
 _GOLDEN_RATIO = (sqrt(5) - 1) / 2
 _DROPOUT_RATES = {"dropout_p", "dropout"}
 _UNTAGGED = {"_scaled_dot_product_flash_attention_backward", "_cudnn_rnn_backward"}
-"""CUDA backwards that draw their forward's masks again."""
+"""CUDA backwards that generate their forward's dropout masks again."""
 _MASK = (1 << 64) - 1
 
 
-class FixedRandomness(DispatchMode):
+class _FixedRandomness(DispatchMode):
+    """Turns dropout off, and makes other random operators give every row the same fixed numbers."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "overloadpacket", func).__name__
@@ -29,20 +31,21 @@ class FixedRandomness(DispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) or name in _UNTAGGED
         if not is_random or name == "_cudnn_init_dropout_state":  # cuDNN refuses a state for a rate of 0.
             return func(*args, **kwargs)
-        names = [argument.name for argument in func._schema.arguments]
+        names = argument_names(func)
         rates = _DROPOUT_RATES | {"p"} if name == "native_dropout" else _DROPOUT_RATES
         args = [0.0 if key in rates else value for key, value in zip(names, args, strict=False)]
         kwargs = {key: 0.0 if key in rates else value for key, value in kwargs.items()}
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) and result.numel():
             given = dict(zip(names, args, strict=False)) | kwargs
-            steady = _steady_values(name.removesuffix("_").removesuffix("_like"), given, result)
-            if steady is not None:
-                result.copy_(steady)
+            fixed = _fixed_values(name.removesuffix("_").removesuffix("_like"), given, result)
+            if fixed is not None:
+                result.copy_(fixed)
         return result
 
 
-def _steady_values(name: str, given: dict[str, Any], result: Tensor) -> Tensor | None:
+def _fixed_values(name: str, given: dict[str, Any], result: Tensor) -> Tensor | None:
+    """Values that are spread like the operator's own, and depend only on the position in a row."""
     if name == "randperm":
         return torch.arange(len(result))
     if name == "multinomial":
@@ -61,9 +64,9 @@ def _steady_values(name: str, given: dict[str, Any], result: Tensor) -> Tensor |
     elif name == "exponential":
         values = -uniform.log() / given.get("lambd", 1)
     elif name == "bernoulli":
-        chance = given.get("p", 0.5 if given["self"] is result else given["self"])
-        # Dropout divides its mask by this same chance, which leaves the input as it was.
-        values = uniform < chance if isinstance(chance, Tensor) else torch.tensor(chance, dtype=torch.float64)
+        p = given.get("p", 0.5 if given["self"] is result else given["self"])
+        # Dropout divides its mask by this same probability, which leaves the input as it was.
+        values = uniform < p if isinstance(p, Tensor) else torch.tensor(p, dtype=torch.float64)
     return values
 
 
@@ -90,18 +93,18 @@ def seed_device(device: torch.device, seed: int) -> None:
 def seed_everything(device: torch.device, seed: int, *, even_if_fixed: bool = False) -> None:
     """Seeds torch, numpy and `random`. Inside `fixed_randomness` the last two restart from seed 0."""
     seed_device(device, seed)
-    host_seed = 0 if not even_if_fixed and is_active(FixedRandomness) else seed
+    host_seed = 0 if not even_if_fixed and is_active(_FixedRandomness) else seed
     random.seed(host_seed)
     np.random.seed(host_seed & 0xFFFFFFFF)
 
 
 @contextmanager
 def fixed_randomness() -> Iterator[None]:
-    """Takes chance out of a loss, so that its slices can be compared with the whole.
+    """Takes the randomness out of a loss, so that its slices can be compared with the whole.
 
-    Dropout is off, and every row draws the same numbers from torch in any slice.
+    Dropout is off, and every row gets the same numbers from torch in any slice.
     """
     host = torch.device("cpu")
-    with rng_state_kept(host), FixedRandomness():
+    with rng_state_kept(host), _FixedRandomness():
         seed_everything(host, 0)
         yield

@@ -1,7 +1,8 @@
-"""How tensor parallelism divides a model, for any degree. Plain data.
+"""`TensorParallelPlan`: how tensor parallelism shards a model, for any degree.
 
-A *column* is a linear layer whose outputs are divided among the ranks, and a *row* one whose inputs
-are. A *pair* is some columns, the rows that they feed, and the *interior* of operators in between.
+A *colwise* linear layer is sharded by output features, and a *rowwise* one by input features. A *pair* is
+some colwise layers, the rowwise ones that they feed, and the *interior* of operators in between: q, k and v,
+the output projection, and attention itself.
 """
 
 import copy
@@ -19,7 +20,7 @@ from shardwise.spec.shard import ShardSpec
 
 @dataclass(frozen=True)
 class Division:
-    """How one dimension is dealt out. Each rank takes the same share of every section."""
+    """How one dimension is sharded. Each rank takes the same fraction of every section."""
 
     sections: tuple[int, ...]
     """Consecutive sizes: one for a plain matrix, three for a fused q|k|v."""
@@ -31,7 +32,7 @@ class Division:
         return cls((size,), size)
 
     def ranges(self, degree: int, index: int) -> tuple[tuple[int, int], ...]:
-        # Rounded up, so that the first rank's share is never the smaller one.
+        # Rounded up, so that the first rank's shard is never the smaller one.
         return self.spans(*(-(-self.grains * place // degree) for place in (index, index + 1)))
 
     def spans(self, first: int, last: int) -> tuple[tuple[int, int], ...]:
@@ -41,9 +42,9 @@ class Division:
             for start, size in zip(accumulate(self.sections, initial=0), self.sections, strict=False)
         )
 
-    def shard(self, whole: Tensor, degree: int, index: int) -> Tensor:
-        """A copy of one rank's part of the last dimension."""
-        return torch.cat([whole[..., start:stop] for start, stop in self.ranges(degree, index)], dim=-1)
+    def shard(self, full: Tensor, degree: int, index: int) -> Tensor:
+        """A copy of one rank's shard of the last dimension."""
+        return torch.cat([full[..., start:stop] for start, stop in self.ranges(degree, index)], dim=-1)
 
     def size(self, degree: int, index: int) -> int:
         return sum(stop - start for start, stop in self.ranges(degree, index))
@@ -51,30 +52,30 @@ class Division:
 
 @dataclass(frozen=True)
 class SplitLinear:
-    """A linear layer's part in a pair."""
+    """One linear layer of a pair."""
 
     layer: str
     transposed: bool
-    """Its weight is stored as (inputs, outputs)."""
+    """Its weight is stored as (in_features, out_features)."""
     division: Division | None
-    """None for a column that every rank keeps whole: a single key/value head."""
+    """None for a colwise layer that is replicated: a single key/value head."""
     input_group: int = 0
-    """Columns of one pair with equal numbers read the same tensor."""
+    """Colwise layers of one pair with equal numbers read the same tensor."""
 
 
 @dataclass(frozen=True)
 class SizeAttribute:
-    """An integer attribute that must describe the local share, such as a number of heads."""
+    """An integer attribute that must describe the local shard, such as a number of heads."""
 
     module: str
     path: tuple[str, ...]
-    """The attribute's name, after that of the settings object that holds it, if one does."""
+    """The attribute's name, after that of the config object that holds it, if one does."""
     division: Division
 
 
 @dataclass(frozen=True)
 class SplitParameter:
-    """A weight that is divided along one dimension."""
+    """A parameter that is sharded along one dimension."""
 
     name: str
     dim: int
@@ -83,28 +84,31 @@ class SplitParameter:
 
 @dataclass(frozen=True)
 class Experts:
-    """A module that holds both matrices of a pair itself. Its results on the ranks' shares add up."""
+    """A module that holds both matrices of a pair itself. Its results on the ranks' shards add up."""
 
     module: str
     parts: tuple[SplitParameter, ...]
-    """Named within the module: the column, the row, then the column's bias."""
+    """Named within the module: the colwise matrix, the rowwise one, then the former's bias."""
     biases: tuple[str, ...]
-    """Whole weights that only the first rank adds."""
+    """Replicated parameters that only the first rank adds."""
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Columns and rows are in the order of their calls. A lone head is a column without rows."""
+    """Colwise layers and the rowwise ones that they feed, each in the order of their calls.
+
+    A language model's head is a pair with no rowwise layer.
+    """
 
     colwise: tuple[SplitLinear, ...]
     rowwise: tuple[SplitLinear, ...]
     local: bool
-    """Each rank runs the interior on its own share. Otherwise the columns' outputs are gathered."""
+    """Each rank runs the interior on its own shard. Otherwise the colwise outputs are all-gathered."""
     sizes: tuple[SizeAttribute, ...] = ()
     uses_rng: bool = False
-    """The interior draws random numbers."""
+    """The interior has random operators, such as dropout."""
     parts: tuple[SplitParameter, ...] = ()
-    """The interior's weights that run over heads or features, such as attention sinks."""
+    """The interior's parameters that run over heads or features, such as attention sinks."""
 
     def set_local_sizes(self, undo: ExitStack, model: nn.Module, degree: int, index: int) -> None:
         """Makes the model's head counts and sizes describe one rank's shard, until `undo` is closed."""
@@ -120,22 +124,24 @@ class Pair:
 
 @dataclass(frozen=True)
 class TensorParallelPlan:
+    """Everything that tensor parallelism shards in one model. The default shards nothing."""
+
     summary: TensorSplit = field(default_factory=TensorSplit)
     pairs: tuple[Pair, ...] = ()
     experts: tuple[Experts, ...] = ()
     attentions: tuple[str, ...] = ()
-    """`nn.MultiheadAttention` modules, which are divided by head."""
+    """`nn.MultiheadAttention` modules, which are sharded by head."""
     embeddings: tuple[str, ...] = ()
-    """Lookup tables that are divided by vocabulary."""
+    """Lookup tables that are sharded by vocabulary."""
     divisions: dict[str, tuple[int, Division]] = field(default_factory=dict)
-    """Each divided weight's dimension, and how that is dealt out."""
+    """Each sharded parameter's dimension, and how that is sharded."""
     partial_parameters: frozenset[str] = frozenset()
-    """Whole weights whose gradients must be summed over the ranks."""
+    """Replicated parameters whose gradients must be summed over the ranks."""
     segment_exchanges: dict[int, tuple[Collective, ...]] = field(default_factory=dict)
     divided_operators: frozenset[tuple[str, str | None]] = frozenset()
 
     def spec(self, name: str, full_shape: tuple[int, ...], degree: int, index: int) -> ShardSpec:
-        """The part of a weight that rank `index` of `degree` holds."""
+        """The shard of a parameter that rank `index` of `degree` holds."""
         if degree == 1 or name not in self.divisions:
             return ShardSpec(tuple(full_shape))
         dim, division = self.divisions[name]

@@ -1,10 +1,14 @@
-"""Choosing the submodules between which a cut may fall."""
+"""Choosing a model's *units*: the submodules that FSDP gathers, that are recomputed, and that stages hold.
+
+In a transformer they are the embedding, each block, the last norm and the head.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from torch import nn
 
+from shardwise._torch_compat import compiled_module
 from shardwise.model.buffers import persistent_buffers
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
@@ -15,23 +19,23 @@ def unwrap(model: nn.Module) -> nn.Module:
     while True:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module
-        elif "_orig_mod" in model._modules:
-            model = model.get_submodule("_orig_mod")
+        elif (inner := compiled_module(model)) is not None:
+            model = inner
         else:
             return model
 
 
 def find_units(model: nn.Module) -> dict[str, nn.Module]:
     """Repeated blocks, and the other stateful modules around them, by name."""
-    total_items = _items(model)
+    total_numel = _numel(model)
     units: dict[nn.Module, str] = {}
-    for name, module in _units_below(model, "", total_items):
+    for name, module in _units_below(model, "", total_numel):
         units.setdefault(module, name)
     return {name: module for module, name in units.items()} or {"": model}
 
 
 def signature(module: nn.Module) -> object:
-    """Equal for modules that are built alike."""
+    """A key that is equal for modules that are built alike."""
     layers = tuple((type(layer), layer.extra_repr(), layer.training) for layer in module.modules())
     parameters = tuple(
         (parameter.shape, parameter.dtype, parameter.requires_grad) for parameter in module.parameters()
@@ -39,30 +43,31 @@ def signature(module: nn.Module) -> object:
     return layers, parameters
 
 
-def _units_below(parent: nn.Module, prefix: str, total_items: int) -> Iterator[tuple[str, nn.Module]]:
+def _units_below(parent: nn.Module, prefix: str, total_numel: int) -> Iterator[tuple[str, nn.Module]]:
     members = {name: child for name, child in parent.named_children() if _has_state(child)}
-    builds = Counter(_build(child) for child in members.values())
+    alike = Counter(_class_and_shapes(child) for child in members.values())
     classes = Counter(type(child) for child in members.values())
     for name, child in members.items():
         if not _is_callable(child):
             opened = True
-        elif not is_composite(child) or (builds[_build(child)] > 1 and _is_block(child, parent)):
+        elif not is_composite(child) or (alike[_class_and_shapes(child)] > 1 and _is_block(child, parent)):
             opened = False
         else:
-            dominant = classes[type(child)] == 1 and 2 * _items(child) > total_items
+            dominant = classes[type(child)] == 1 and 2 * _numel(child) > total_numel
             opened = dominant or _holds_stack(child)
         if opened:
-            yield from _units_below(child, f"{prefix}{name}.", total_items)
+            yield from _units_below(child, f"{prefix}{name}.", total_numel)
         else:
             yield prefix + name, child
 
 
 def _is_block(twin: nn.Module, parent: nn.Module) -> bool:
-    """Twins in a list are blocks. Twin towers are opened, to reach the blocks inside them."""
+    """Whether a module that has a twin is a block. Twin towers are opened, to reach their blocks."""
     return isinstance(parent, _CONTAINERS) or not _holds_stack(twin)
 
 
 def _holds_stack(module: nn.Module) -> bool:
+    """Whether it contains a list of several layers of one class."""
     for container in module.modules():
         if isinstance(container, nn.Sequential | nn.ModuleList):
             classes = Counter(type(child) for child in container.children() if _has_state(child))
@@ -72,7 +77,7 @@ def _holds_stack(module: nn.Module) -> bool:
 
 
 def is_composite(module: nn.Module) -> bool:
-    """Whether it is made of layers. An adapter around one layer, which lends out its `weight`, is not."""
+    """Whether it is made of layers. An adapter around one layer, which exposes its `weight`, is not."""
     is_layer = hasattr(type(module), "weight") or isinstance(module, nn.MultiheadAttention)
     return not is_layer and any(_has_state(child) for child in module.children())
 
@@ -85,9 +90,9 @@ def _has_state(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None or bool(persistent_buffers(module))
 
 
-def _build(module: nn.Module) -> object:
+def _class_and_shapes(module: nn.Module) -> object:
     return type(module), tuple(parameter.shape for parameter in module.parameters())
 
 
-def _items(module: nn.Module) -> int:
+def _numel(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())

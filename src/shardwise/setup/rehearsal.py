@@ -1,4 +1,4 @@
-"""Playing a pipeline's stages one after another on one rank, to see that they give the plain loss."""
+"""Running a pipeline's stages one after another on one rank, to check that they give the plain loss."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -27,11 +27,14 @@ _TOLERANCE = {None: 1e-3, "bf16": 3e-2, "fp16": 3e-2}
 
 
 class Failure(NamedTuple):
+    """A cut that the planner must not use: the one before this call."""
+
     call: int
     why: str
 
 
 def failed_cut(workload: Workload, structure: Structure, stages: Sequence[Stage]) -> Failure | None:
+    """The first cut between these stages that changes the loss or cannot be checked, if there is one."""
     starts = [stage.start for stage in stages[1:]]
     if not starts:
         return None

@@ -1,6 +1,6 @@
 """Finding modules that hold both matrices of a pair themselves, as a stack of experts does.
 
-Their code is left as it is. It is only asked whether its results on shares add up to the whole.
+Their code is left as it is. It is only asked whether its results on shards add up to the full result.
 """
 
 from collections import Counter
@@ -21,12 +21,12 @@ from shardwise.data.tree import tensors_in
 from shardwise.model.patching import override
 from shardwise.model.tensor_parallel_plan import Division, Experts, SplitParameter
 
-_ALIGNED_ITEMS = 8
+_ALIGNED_NUMEL = 8
 """Grouped products need rows of a multiple of 16 bytes."""
 
 
 @dataclass(eq=False)
-class Stack:
+class ExpertStack:
     """Such a module as the trace shows it."""
 
     name: str
@@ -38,9 +38,9 @@ class Stack:
     kind: object
 
 
-def find_stacks(layers: Layers, trace: Trace) -> Iterator[Stack]:
+def find_stacks(layers: Layers, trace: Trace) -> Iterator[ExpertStack]:
     for name in list(layers.nodes):
-        module, parameters = layers.modules[name], layers.own_weights(name)
+        module, parameters = layers.modules[name], layers.own_parameters(name)
         read = sorted(
             (attribute for attribute, parameter in parameters.items() if layers.readers[parameter]),
             key=lambda attribute: min(node.index for node in layers.readers[parameters[attribute]]),
@@ -52,18 +52,18 @@ def find_stacks(layers: Layers, trace: Trace) -> Iterator[Stack]:
         nodes = {node: None for node in trace.nodes if within(node.module, name)}
         inputs = dict.fromkeys(value for node in nodes for value in node.inputs)
         entering = [x for x in inputs if x.requires_grad and x.producer not in nodes]
-        entering = [x for x in entering if x.weight not in parameters.values()]
+        entering = [x for x in entering if x.parameter not in parameters.values()]
         outputs = (value for node in nodes for value in node.outputs)
         leaving = [x for x in outputs if any(later not in nodes for later in x.consumers)]
         changes_state = any(within(buffer, name) for buffer in trace.changed_buffers)
         if len(leaving) == 1 and not changes_state and not any(node.random for node in nodes):
             up, down = (parameters[part.name] for part in forms[0].parts[:2])
             kind = type(module), tuple(shapes.items()), frozenset(node.operator for node in nodes)
-            yield Stack(name, forms, entering, leaving[0], _between(list(nodes), up, down), kind)
+            yield ExpertStack(name, forms, entering, leaving[0], _between(list(nodes), up, down), kind)
 
 
 def _forms(module: str, shapes: dict[str, tuple[int, ...]]) -> Iterator[Experts]:
-    """`shapes` are in the order of their first use."""
+    """The ways to shard a module's parameters, whose `shapes` are in the order of their first use."""
     most_dims = max(map(len, shapes.values()), default=0)
     matrices = [name for name, shape in shapes.items() if len(shape) == most_dims]
     biases = [name for name, shape in shapes.items() if len(shape) == most_dims - 1]
@@ -74,14 +74,14 @@ def _forms(module: str, shapes: dict[str, tuple[int, ...]]) -> Iterator[Experts]
         outputs, width = shapes[up][up_dim], shapes[down][down_dim]
         if outputs not in (width, 2 * width) or shapes[up][down_dim] != shapes[down][up_dim]:
             continue
-        grains = width // gcd(width, _ALIGNED_ITEMS)
-        row = SplitParameter(down, most_dims + down_dim, Division((width,), grains))
+        grains = width // gcd(width, _ALIGNED_NUMEL)
+        rowwise = SplitParameter(down, most_dims + down_dim, Division((width,), grains))
         choices = [(True, False) if shapes[name][-1] == outputs else (False,) for name in biases]
         layouts = dict.fromkeys([(width,) * (outputs // width), (outputs,)]) if grains > 1 else {}
-        for sections, is_divided in product(layouts, product(*choices)):
+        for sections, is_sharded in product(layouts, product(*choices)):
             division = Division(sections, grains)
-            inner = [name for name, chosen in zip(biases, is_divided, strict=True) if chosen]
-            parts = SplitParameter(up, most_dims + up_dim, division), row
+            inner = [name for name, chosen in zip(biases, is_sharded, strict=True) if chosen]
+            parts = SplitParameter(up, most_dims + up_dim, division), rowwise
             parts_of_biases = (SplitParameter(name, most_dims - 2, division) for name in inner)
             yield Experts(module, (*parts, *parts_of_biases), tuple(x for x in biases if x not in inner))
 
@@ -92,8 +92,8 @@ def _between(nodes: list[Node], up: str, down: str) -> set[Node]:
     narrow: set[Value] = set()
     of_down: set[Value] = set()  # Its casts, and their views.
     for node in nodes:
-        reads_down = [value.weight == down or value in of_down for value in node.inputs]
-        if any(reads_down) or any(value.weight == up or value in narrow for value in node.inputs):
+        reads_down = [value.parameter == down or value in of_down for value in node.inputs]
+        if any(reads_down) or any(value.parameter == up or value in narrow for value in node.inputs):
             interior.add(node)
             narrow.update(() if any(reads_down) else node.outputs)
             of_down.update(node.outputs if all(reads_down) else ())
@@ -101,8 +101,10 @@ def _between(nodes: list[Node], up: str, down: str) -> set[Node]:
 
 
 @dataclass(eq=False)
-class StackTrial:
-    stack: Stack
+class ExpertsTrial:
+    """Finds the form in which a stack's shards add up to its full result."""
+
+    stack: ExpertStack
     forms: list[Experts]
     passed: Experts | None = None
     """The first of `forms` that is right."""
@@ -125,14 +127,14 @@ def _is_right(form: Experts, call: HostCall, noise: Noise, degree: int) -> bool:
     degree = min(degree, grains)
     even = [grains * index // degree for index in range(degree + 1)]
     with suppress(Exception):  # A wrong form usually fails on a shape, in the model's own code.
-        whole = _run(form, call, noise, 0, grains)
-        # The finest share, beside the rest, vouches for other degrees that the planner may choose.
+        full = _run(form, call, noise, 0, grains)
+        # The finest shard, beside the rest, vouches for other degrees that the planner may choose.
         for stops in (even, [0, 1, grains]):
-            shares = [_run(form, call, noise, *span) for span in pairwise(stops)]
-            totals = [torch.stack(each).float().sum(0) for each in zip(*shares, strict=True)]
-            if not agree(totals, whole, tolerance_for(whole, call.workload.precision)):
+            shards = [_run(form, call, noise, *span) for span in pairwise(stops)]
+            totals = [torch.stack(each).float().sum(0) for each in zip(*shards, strict=True)]
+            if not agree(totals, full, tolerance_for(full, call.workload.precision)):
                 return False
-        return bool(whole[0].any() and whole[0].isfinite().all())
+        return bool(full[0].any() and full[0].isfinite().all())
     return False
 
 

@@ -1,4 +1,4 @@
-"""Adding up what the chosen splits mean for weights, operators and traffic."""
+"""`PlanBuilder`: adding up what the chosen splits mean for parameters, operators and collectives."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import prod
 from typing import Any, Literal
 
-from shardwise.analysis.tensor.experts import Stack
+from shardwise.analysis.tensor.experts import ExpertStack
 from shardwise.analysis.tensor.layers import ATTENTION_DIMS, Layers, Linear, within
 from shardwise.analysis.trace import Node, Trace, Value
 from shardwise.model.tensor_parallel_plan import Division, Experts, Pair, TensorParallelPlan
@@ -36,7 +36,9 @@ class PlanBuilder:
                 traced.add(call.unit)
                 self._twins[trace.calls[call.repeats].unit][call.unit] = None
 
-    def add_pair(self, pair: Pair, interior: Iterable[Node] = (), inner_weights: Iterable[str] = ()) -> None:
+    def add_pair(
+        self, pair: Pair, interior: Iterable[Node] = (), inner_parameters: Iterable[str] = ()
+    ) -> None:
         self._divided.update(interior)
         self._price_pair(pair)
         names = [matrix.layer for matrix in pair.colwise + pair.rowwise]
@@ -44,9 +46,9 @@ class PlanBuilder:
             copy = moved(pair, old, new)
             self._pairs.append(copy)
             self.divisions |= {part.name: (part.dim, part.division) for part in copy.parts}
-            self._partial |= {renamed(name, old, new) for name in inner_weights} - self.divisions.keys()
+            self._partial |= {renamed(name, old, new) for name in inner_parameters} - self.divisions.keys()
             for column in copy.colwise:
-                for attribute, parameter in self._layers.own_weights(column.layer).items():
+                for attribute, parameter in self._layers.own_parameters(column.layer).items():
                     if column.division is None:
                         self._partial.add(parameter)
                     else:
@@ -56,18 +58,17 @@ class PlanBuilder:
                         )
             for row in copy.rowwise:
                 assert row.division is not None
-                parameter = self._layers.own_weights(row.layer)["weight"]
+                parameter = self._layers.own_parameters(row.layer)["weight"]
                 self.divisions[parameter] = int(not row.transposed), row.division
 
-    def add_experts(self, form: Experts, stack: Stack) -> None:
+    def add_experts(self, form: Experts, stack: ExpertStack) -> None:
         for old, new in self._copies([stack.name]):
             self._experts.append(replace(form, module=renamed(stack.name, old, new)))
-            parameters = self._layers.own_weights(self._experts[-1].module)
+            parameters = self._layers.own_parameters(self._experts[-1].module)
             self.divisions |= {parameters[part.name]: (part.dim, part.division) for part in form.parts}
             self._partial.update(parameters[bias] for bias in form.biases)
-        if (
-            grains := form.parts[0].division.grains
-        ) < _MOST_RANKS:  # Grouped products crash on an empty share.
+        grains = form.parts[0].division.grains
+        if grains < _MOST_RANKS:  # Grouped products crash on an empty shard.
             self.require(grains, f"aligned groups of features in {stack.name}")
         self._divided |= stack.interior
         assert stack.result.producer is not None
@@ -89,7 +90,9 @@ class PlanBuilder:
         self._divided.update(nodes)
         entered: set[Value] = set()
         for node in nodes:
-            if node.operator in ("aten.addmm", "aten.mm") and (parameter := _weight_behind(node.inputs[-1])):
+            if node.operator in ("aten.addmm", "aten.mm") and (
+                parameter := _parameter_behind(node.inputs[-1])
+            ):
                 source = node.inputs[-2]
                 if parameter.endswith("out_proj.weight"):
                     self._exchange(node, "all_reduce", prod(node.outputs[0].shape), backward=False)
@@ -102,30 +105,34 @@ class PlanBuilder:
     def add_embedding(self, name: str) -> None:
         for old, new in self._copies([name]):
             self._embeddings.append(copy := renamed(name, old, new))
-            parameter = self._layers.own_weights(copy)["weight"]
+            parameter = self._layers.own_parameters(copy)["weight"]
             self.divisions[parameter] = 0, Division.plain(self._layers.parameters[parameter].shape[0])
         for node in self._layers.nodes[name]:
             if node.operator == "aten.embedding":
                 self._exchange(node, "all_reduce", prod(node.outputs[0].shape), backward=False)
 
     def require(self, count: int, what: str) -> None:
+        """Allows only degrees that divide `count`."""
         self._must_divide.setdefault(count, what)
 
     def join(self, cuts: set[int]) -> None:
+        """Notes the pipeline cuts that lie inside a pair."""
         self._joined |= cuts
 
-    def tp_plan(self, notes: tuple[str, ...]) -> TensorParallelPlan:
+    def build(self, notes: tuple[str, ...]) -> TensorParallelPlan:
         must_divide = tuple(sorted(self._must_divide.items()))
         return TensorParallelPlan(
-            TensorSplit(frozenset(self.divisions), must_divide, frozenset(self._joined), notes),
-            tuple(self._pairs),
-            tuple(self._experts),
-            tuple(self._attentions),
-            tuple(self._embeddings),
-            self.divisions,
-            frozenset(name for name in self._partial if self._layers.parameters[name].is_floating_point()),
-            self._segment_exchanges(),
-            self._divided_operators(),
+            summary=TensorSplit(frozenset(self.divisions), must_divide, frozenset(self._joined), notes),
+            pairs=tuple(self._pairs),
+            experts=tuple(self._experts),
+            attentions=tuple(self._attentions),
+            embeddings=tuple(self._embeddings),
+            divisions=self.divisions,
+            partial_parameters=frozenset(
+                name for name in self._partial if self._layers.parameters[name].is_floating_point()
+            ),
+            segment_exchanges=self._segment_exchanges(),
+            divided_operators=self._divided_operators(),
         )
 
     def _copies(self, names: list[str]) -> list[tuple[str, str]]:
@@ -157,10 +164,10 @@ class PlanBuilder:
         return self._layers.linears[name]
 
     def _exchange(
-        self, node: Node, collective: Literal["all_reduce", "all_gather"], items: int, *, backward: bool
+        self, node: Node, collective: Literal["all_reduce", "all_gather"], numel: int, *, backward: bool
     ) -> None:
-        whole_bytes = ByRows(per_row=items * node.outputs[0].dtype.itemsize / self._trace.rows)
-        self._exchanges[node].append(Collective(collective, whole_bytes, backward))
+        full_bytes = ByRows(per_row=numel * node.outputs[0].dtype.itemsize / self._trace.rows)
+        self._exchanges[node].append(Collective(collective, full_bytes, backward))
 
     def _segment_exchanges(self) -> dict[int, tuple[Collective, ...]]:
         by_segment: dict[int, tuple[Collective, ...]] = {}
@@ -176,18 +183,18 @@ class PlanBuilder:
         return any(
             parameter in self.divisions
             for name, _ in held
-            for parameter in self._layers.own_weights(name).values()
+            for parameter in self._layers.own_parameters(name).values()
         )
 
     def _divided_operators(self) -> frozenset[tuple[str, str | None]]:
-        """Where calls of one operator in one module differ, those with more output decide."""
+        """The operators whose work is sharded. If calls of one differ, those with more output decide."""
         found: set[tuple[str, str | None]] = set()
         for module in {node.module for node in self._divided}:
             votes: Counter[str | None] = Counter()
             for node in self._layers.nodes[module]:
-                items = 1 + sum(prod(value.shape) for value in node.outputs)
+                numel = 1 + sum(prod(value.shape) for value in node.outputs)
                 for key in (node.operator, None):
-                    votes[key] += items if node in self._divided else -items
+                    votes[key] += numel if node in self._divided else -numel
             names = [renamed(module, old, new) for old, new in self._copies([module])]
             found.update((name, key) for name in names for key, vote in votes.items() if vote > 0)
         return frozenset(found)
@@ -208,7 +215,7 @@ def moved(pair: Pair, old: str, new: str) -> Pair:
     )
 
 
-def _weight_behind(value: Value) -> str | None:
-    while value.weight is None and value.producer is not None and len(value.producer.inputs) == 1:
+def _parameter_behind(value: Value) -> str | None:
+    while value.parameter is None and value.producer is not None and len(value.producer.inputs) == 1:
         value = value.producer.inputs[0]
-    return value.weight
+    return value.parameter

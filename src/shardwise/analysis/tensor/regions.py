@@ -13,25 +13,26 @@ from shardwise.analysis.trace import Node, Trace
 class Region:
     """A pair as the trace shows it."""
 
-    columns: list[Linear] = field(default_factory=list)
-    rows: list[Linear] = field(default_factory=list)
+    colwise: list[Linear] = field(default_factory=list)
+    rowwise: list[Linear] = field(default_factory=list)
     interior: set[Node] = field(default_factory=set)
     leaks: bool = False
-    """The columns' outputs also reach something other than the rows."""
+    """The colwise layers' outputs also reach something other than the rowwise ones."""
     crossed_cuts: set[int] = field(default_factory=set)
     heads: Heads | None = None
 
     @property
     def width(self) -> int:
-        return self.rows[0].inputs
+        """The features that enter the rowwise layers."""
+        return self.rowwise[0].in_features
 
     @property
     def layers(self) -> list[Linear]:
-        return self.columns + self.rows
+        return self.colwise + self.rowwise
 
     @property
-    def items(self) -> int:
-        return sum(layer.items for layer in self.layers)
+    def numel(self) -> int:
+        return sum(layer.numel for layer in self.layers)
 
     @property
     def host(self) -> str:
@@ -41,31 +42,31 @@ class Region:
 
     @property
     def name(self) -> str:
-        return common_ancestor({layer.name for layer in self.layers}) or self.columns[0].name
+        return common_ancestor({layer.name for layer in self.layers}) or self.colwise[0].name
 
 
 def find_regions(layers: Layers, trace: Trace) -> list[Region]:
-    """Every region worth splitting. They overlap: one's row may be another's column."""
+    """Every region worth splitting. They overlap: a layer may be rowwise in one and colwise in the next."""
     linears = [linear for linear in layers.linears.values() if layers.is_private(linear.name)]
     products = {use.product: linear for linear in layers.linears.values() for use in linear.uses}
     thin_calls = _thin_calls(layers, trace)
-    by_rows: dict[frozenset[Linear], Region] = defaultdict(Region)
+    by_rowwise: dict[frozenset[Linear], Region] = defaultdict(Region)
     for column in linears:
         reach = _reach(column, products, thin_calls, layers, trace)
-        if reach.rows and column not in reach.rows:
-            region = by_rows[frozenset(reach.rows)]
-            region.columns.append(column)
-            region.rows = reach.rows
+        if reach.rowwise and column not in reach.rowwise:
+            region = by_rowwise[frozenset(reach.rowwise)]
+            region.colwise.append(column)
+            region.rowwise = reach.rowwise
             region.leaks |= reach.leaks
             region.interior |= reach.interior
             region.crossed_cuts |= reach.crossed_cuts
-    for region in by_rows.values():
-        region.columns.sort(key=lambda column: column.first.index)
-        region.heads = count_heads(region.interior, region.columns, region.width)
+    for region in by_rowwise.values():
+        region.colwise.sort(key=lambda column: column.first.index)
+        region.heads = count_heads(region.interior, region.colwise, region.width)
     return [
         region
-        for region in by_rows.values()
-        if all(layers.is_private(row.name) for row in region.rows) and _is_worthwhile(region)
+        for region in by_rowwise.values()
+        if all(layers.is_private(row.name) for row in region.rowwise) and _is_worthwhile(region)
     ]
 
 
@@ -86,7 +87,7 @@ def _reach(
     column: Linear, products: dict[Node, Linear], thin_calls: set[int | None], layers: Layers, trace: Trace
 ) -> Region:
     """Everything that a layer's outputs flow through, up to the next linear layers."""
-    reach, rows = Region(), set()
+    reach, rowwise = Region(), set()
     for _, start in column.uses:
         calls = thin_calls if start.call in thin_calls else {start.call}
         waiting = list(start.outputs)
@@ -97,35 +98,40 @@ def _reach(
                 if node.operator == "repeat" or node.call not in calls or node.module in layers.attentions:
                     reach.leaks = True
                 elif node in products:
-                    rows.add(products[node])
+                    rowwise.add(products[node])
                     reach.crossed_cuts.update(range(start.segment + 1, node.segment + 1))
                 elif node not in reach.interior:
                     reach.interior.add(node)
                     waiting += node.outputs
-    reach.rows = sorted(rows, key=lambda row: row.first.index)
+    reach.rowwise = sorted(rowwise, key=lambda row: row.first.index)
     return reach
 
 
 def _is_worthwhile(region: Region) -> bool:
-    """Attention is. A residual stream is not, nor a waist so narrow that it holds little of the work."""
+    """Whether splitting pays. It does for attention, but not for a residual stream or a narrow waist."""
     if region.heads is not None:
         return True
-    sides = min(region.columns[0].inputs, max(row.outputs for row in region.rows))
-    feeds_head = any(row.outputs > 2 * max(row.inputs, region.columns[0].inputs) for row in region.rows)
+    sides = min(region.colwise[0].in_features, max(row.out_features for row in region.rowwise))
+    feeds_head = any(
+        row.out_features > 2 * max(row.in_features, region.colwise[0].in_features) for row in region.rowwise
+    )
     return not region.leaks and not feeds_head and 4 * region.width > sides and region.width > 1
 
 
 @dataclass
 class Locality:
+    """Whether each rank may run a region's interior on its own shard."""
+
     obstacle: str | None = None
-    inner_weights: set[str] = field(default_factory=set)
-    """Weights that act on the interior alone, such as a norm over each head."""
-    draws: bool = False
+    """Why it may not."""
+    inner_parameters: set[str] = field(default_factory=set)
+    """Parameters that act on the interior alone, such as a norm over each head."""
+    uses_rng: bool = False
 
 
 def judge_locality(region: Region, layers: Layers, trace: Trace) -> Locality:
     """Rules out what comparing values cannot see: lost gradients, and ranks that would diverge."""
-    inside = region.interior | {use.product for column in region.columns for use in column.uses}
+    inside = region.interior | {use.product for column in region.colwise for use in column.uses}
     obstacle = _obstacle(region, inside, layers, trace)
     if obstacle is not None:
         return Locality(obstacle)
@@ -133,17 +139,17 @@ def judge_locality(region: Region, layers: Layers, trace: Trace) -> Locality:
     if side is None:
         return Locality("it mixes in a tensor that needs the gradient of all its parts")
     parameters, feeders = side
-    draws = any(node.random for node in region.interior)
-    if any(node.random for node in feeders) or (draws and not _can_fork_generator(region, trace)):
-        return Locality("its random draws cannot be kept apart from those that all ranks share")
-    return Locality(None, parameters, draws)
+    uses_rng = any(node.random for node in region.interior)
+    if any(node.random for node in feeders) or (uses_rng and not _can_fork_rng(region, trace)):
+        return Locality("its random numbers cannot be kept apart from those that all ranks share")
+    return Locality(inner_parameters=parameters, uses_rng=uses_rng)
 
 
 def _obstacle(region: Region, inside: set[Node], layers: Layers, trace: Trace) -> str | None:
     if region.leaks:
         return "its inner results are also used elsewhere"
-    sources = (use.source for row in region.rows for use in row.uses)
-    if any(row.inputs != region.width for row in region.rows) or any(
+    sources = (use.source for row in region.rowwise for use in row.uses)
+    if any(row.in_features != region.width for row in region.rowwise) or any(
         source.producer not in inside for source in sources
     ):
         return "its last layer also takes other inputs"
@@ -160,6 +166,7 @@ def _obstacle(region: Region, inside: set[Node], layers: Layers, trace: Trace) -
 
 
 def hides_dropout(module: nn.Module) -> bool:
+    """Whether a module seems to have dropout, which the trace missed because of eval mode."""
     if module.training:
         return False
     is_dropout = "drop" in type(module).__name__.lower()
@@ -167,38 +174,38 @@ def hides_dropout(module: nn.Module) -> bool:
     return any(type(rate) is float and 0 < rate < 1 for rate in rates)
 
 
-def _can_fork_generator(region: Region, trace: Trace) -> bool:
-    """Whether the draws between the last column and the last row are exactly the interior's."""
-    opens, closes = region.columns[-1].uses, region.rows[-1].uses
+def _can_fork_rng(region: Region, trace: Trace) -> bool:
+    """Whether the random operators from the last colwise to the last rowwise layer are the interior's."""
+    opens, closes = region.colwise[-1].uses, region.rowwise[-1].uses
     if region.crossed_cuts or len(opens) != len(closes):
         return False
     order = [use.product.index for turn in zip(opens, closes, strict=True) for use in turn]
     spans = (trace.nodes[first:last] for first, last in zip(order[::2], order[1::2], strict=True))
-    drawn = {node for span in spans for node in span if node.random}
+    random = {node for span in spans for node in span if node.random}
     # A mask with a shape of its own may be meant for all features alike, as in stochastic depth.
-    makers = (node.inputs[0].producer for node in drawn if node.inputs)
+    makers = (node.inputs[0].producer for node in random if node.inputs)
     own_shape = any(maker and maker.operator.startswith("aten.new_") for maker in makers)
-    return order == sorted(order) and not own_shape and drawn == {n for n in region.interior if n.random}
+    return order == sorted(order) and not own_shape and random == {n for n in region.interior if n.random}
 
 
 def _side_inputs(region: Region, inside: set[Node], layers: Layers) -> tuple[set[str], set[Node]] | None:
-    """The weights and operators behind the interior's other inputs.
+    """The parameters and operators behind the interior's other inputs.
 
     None if a gradient, of which each rank has only a part, would flow anywhere else.
     """
     calls = {node.call for node in inside}
-    columns = {column.name for column in region.columns}
+    colwise = {column.name for column in region.colwise}
     parameters: set[str] = set()
     feeders: set[Node] = set()
-    waiting = [value for node in region.interior if node.module not in columns for value in node.inputs]
+    waiting = [value for node in region.interior if node.module not in colwise for value in node.inputs]
     while waiting:
         value = waiting.pop()
         node = value.producer
         if node in inside or node in feeders:
             continue
         if node is None or node.call not in calls:
-            if node is None and value.weight is not None:
-                parameters.add(value.weight)
+            if node is None and value.parameter is not None:
+                parameters.add(value.parameter)
             elif value.requires_grad:
                 return None
         elif node.module in layers.linears:
@@ -215,7 +222,7 @@ def _side_inputs(region: Region, inside: set[Node], layers: Layers) -> tuple[set
 
 
 def _stays_within(parameter: str, inside: set[Node], feeders: set[Node], layers: Layers) -> bool:
-    """Whether a weight acts on the interior and on nothing else."""
+    """Whether a parameter acts on the interior and on nothing else."""
     waiting = list(layers.readers[parameter])
     seen = set(inside)
     while waiting:

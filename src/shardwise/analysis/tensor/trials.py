@@ -1,6 +1,6 @@
 """Numerical trials on a module, with the arguments that a real forward hands it.
 
-Noise needs none of the model's weights, and is not blinded by weights that start at zero.
+Noise needs none of the model's parameters, and is not blinded by parameters that start at zero.
 """
 
 import copy
@@ -27,25 +27,25 @@ from shardwise.model.rng import fixed_randomness
 from shardwise.model.workload import Workload
 from shardwise.spec.precision import POLICIES, Precision
 
-_POOL_ITEMS = 16381  # A prime, so that the noise repeats in step with no tensor's shape.
+_POOL_NUMEL = 16381  # A prime, so that the noise repeats in step with no tensor's shape.
 
 
 class Noise:
-    """Fixed, irregular numbers. Reading them is no random operator, so they outlast `steady_draws`."""
+    """Fixed, irregular numbers. Reading them is no random operator, so `fixed_randomness` spares them."""
 
     def __init__(self, device: torch.device) -> None:
         generator = torch.Generator().manual_seed(0)
-        self._pool = torch.randn(_POOL_ITEMS, generator=generator, device="cpu").to(device)
+        self._pool = torch.randn(_POOL_NUMEL, generator=generator, device="cpu").to(device)
 
     def make(self, shape: tuple[int, ...], key: int) -> Tensor:
-        items = prod(shape)
-        noise = self._pool.roll(997 * key).repeat(-(-items // _POOL_ITEMS))[:items].view(shape)
-        # Shares of even noise have the statistics of the whole, which would hide a norm across them.
+        numel = prod(shape)
+        noise = self._pool.roll(997 * key).repeat(-(-numel // _POOL_NUMEL))[:numel].view(shape)
+        # Shards of even noise have the statistics of the full tensor, and would hide a norm across them.
         return noise * torch.linspace(0.5, 1.5, shape[-1], device=noise.device) if shape else noise
 
 
 def tolerance_for(tensors: list[Tensor], precision: Precision) -> float:
-    """Both sides run the same operators on the same numbers, so only the order of sums may differ."""
+    """The relative error to allow. Both sides see the same numbers, so only the order of sums differs."""
     coarsest = max(torch.finfo(tensor.dtype).eps for tensor in tensors)
     return max(2 * coarsest, {None: 1e-4, "fp16": 2e-3, "bf16": 1.6e-2}[POLICIES[precision].half])
 
@@ -70,7 +70,7 @@ class HostCall:
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
 
     def run(self, copy_of: Callable[[Tensor], Tensor] = lambda tensor: tensor.detach().clone()) -> Any:
-        """A call may change its arguments: a cache grows, and a residual is added in place."""
+        """Runs on copies of the arguments, since a cache grows and a residual is added in place."""
         copies: dict[int, Any] = {id(module): module for module in self.workload.model.modules()}
         copies |= {id(tensor): copy_of(tensor) for tensor in dict.fromkeys(tensors_in(self.inputs))}
         args, kwargs = copy.deepcopy(self.inputs, copies)
@@ -78,6 +78,8 @@ class HostCall:
 
 
 class Trial(Protocol):
+    """A check that runs inside one module, its host."""
+
     @property
     def host(self) -> str: ...
 
@@ -91,7 +93,7 @@ class _Done(BaseException):
 def run_trials(workload: Workload, trace: Trace, trials: Sequence[Trial], degree: int) -> None:
     """Runs the loss once, and each trial on the arguments that its host first receives.
 
-    A trial that finds no room has not passed, which leaves its layers in the form that is always right.
+    A trial that runs out of memory has not passed, which leaves its layers in the form that is always right.
     """
     unless_out_of_memory(partial(_run_trials, workload, trace, trials, degree))
 
@@ -131,7 +133,7 @@ def _run_trials(workload: Workload, trace: Trace, trials: Sequence[Trial], degre
 
 @contextmanager
 def _repeatable(workload: Workload, trace: Trace) -> Iterator[None]:
-    """Makes every run take the path that training takes, with chance left out."""
+    """Makes every run take the path that training takes, with randomness left out."""
     had_fast_path = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
     try:
