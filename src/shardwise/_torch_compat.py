@@ -223,8 +223,12 @@ def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
 
 
 def blend_all(tensors: list[torch.Tensor], towards: list[torch.Tensor], share: float) -> None:
-    if tensors:
-        torch._foreach_lerp_(tensors, towards, share)
+    pairs = list(zip(tensors, towards, strict=True))
+    if alike := [pair for pair in pairs if pair[0].dtype == pair[1].dtype]:
+        torch._foreach_lerp_([pair[0] for pair in alike], [pair[1] for pair in alike], share)
+    for tensor, end in pairs:
+        if tensor.dtype != end.dtype:  # One at a time, so that the casts never take a model's room.
+            tensor.lerp_(end.to(tensor.dtype), share)
 
 
 def register_replicated_parameters(replica: Any) -> None:

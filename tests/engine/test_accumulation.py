@@ -32,7 +32,7 @@ LAYOUTS = [
 
 
 def squares(model, batch):
-    return model(batch["x"], other=batch["other"]).square()
+    return model(batch["x"].to(model.stem.weight.dtype), other=batch["other"]).float().square()
 
 
 CASES = {

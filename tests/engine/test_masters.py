@@ -178,3 +178,113 @@ def test_fp32_inputs_buffers_and_teachers_need_no_cast(ranks, layout):
         assert_close(found, plain_step(plain, sgd(plain), loss, x)[2], TOLERANCE, "the gradient")
 
     ranks(2, distil)
+
+
+def mlp_trainer(layout, precision="bf16-master", model=None, optimizer=None, **options):
+    model = model or nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4))
+    optimizer, x = optimizer or sgd(model), torch.randn(8, 16)
+    options |= {"layout": layout, "precision": precision}
+    return shardwise.Trainer(model, optimizer, mean_square, x, **options), optimizer, x
+
+
+def mean_square(model, x):
+    return model(x).float().square().mean()
+
+
+def test_the_average_of_bf16_parameters_is_kept_in_fp32(ranks):
+    def train():
+        trainer, _, x = mlp_trainer("dp=2,zero=1", "bf16-true", ema=0.75)
+        with trainer:
+            before = trainer.state_dict()["0.weight"].float()
+            trainer.step(x)
+            after = trainer.state_dict()["0.weight"].float()
+            with trainer.gathered(ema=True) as model:
+                torch.testing.assert_close(model[0].weight.cpu(), before.lerp(after, 0.25), rtol=0, atol=1e-7)
+
+    ranks(2, train)
+
+
+def test_step_hooks_are_refused_where_they_would_miss_the_masters(ranks):
+    def train():
+        model = nn.Sequential(nn.Linear(16, 4))
+        optimizer = sgd(model)
+        with (
+            optimizer.register_step_post_hook(lambda *_: None),
+            pytest.raises(InputError, match="step hooks"),
+        ):
+            mlp_trainer("dp=2", model=model, optimizer=optimizer)
+        trainer, _, x = mlp_trainer("dp=2", model=model, optimizer=optimizer)
+        optimizer.register_step_pre_hook(lambda *_: None)
+        with trainer, pytest.raises(InputError, match="step hooks"):
+            trainer.step(x)
+
+    ranks(2, train)
+
+
+@pytest.mark.parametrize("layout", ["dp=2,zero=0", "dp=2,zero=1"])
+def test_a_write_to_the_masters_is_never_undone(ranks, layout):
+    def train():
+        trainer, optimizer, x = mlp_trainer(layout)
+
+        def halve():
+            for master in optimizer.param_groups[0]["params"]:
+                master.data.mul_(0.5)
+
+        with trainer:
+            plain = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4))
+            expected = {name: each / 2 for name, each in trainer.state_dict().items()}
+            plain.load_state_dict(expected)
+            halve()
+            torch.testing.assert_close(trainer.state_dict(), expected, rtol=0, atol=0)
+            loss = mean_square(in_bf16(plain), x.bfloat16()).item()
+            assert trainer.evaluate([x])["loss"] == pytest.approx(loss, rel=TOLERANCE)
+            halve()
+            with pytest.raises(InputError, match="changed outside its step"):
+                trainer.step(x)
+            quartered = {name: each / 2 for name, each in expected.items()}
+            torch.testing.assert_close(trainer.state_dict(), quartered, rtol=0, atol=0)
+            plain.load_state_dict(quartered)
+            assert trainer.step(x).loss == pytest.approx(
+                mean_square(plain, x.bfloat16()).item(), rel=TOLERANCE
+            )
+
+    ranks(2, train)
+
+
+@pytest.mark.parametrize("layout", ["dp=2,zero=0", "dp=2,zero=1"])
+def test_gathering_a_model_built_in_fp16_changes_no_bit(ranks, layout):
+    def train(gathers):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 4)).half()
+        trainer, _, x = mlp_trainer(layout, model=model)
+        with trainer:
+            for _ in range(3):
+                trainer.step(x)
+                if gathers:
+                    with trainer.gathered():
+                        pass
+            return trainer.state_dict()
+
+    ranks(2, lambda: torch.testing.assert_close(train(True), train(False), rtol=0, atol=0))
+
+
+def test_swapping_rows_of_a_16_bit_parameter_reaches_its_master(ranks):
+    def train():
+        model = nn.Sequential(nn.Linear(16, 64), nn.Linear(64, 4))
+        with mlp_trainer("dp=2,zero=0", model=model)[0] as trainer:
+            expected = model[0].weight.data.flip(0)
+            model[0].weight.data.copy_(expected)
+            assert torch.equal(trainer.state_dict()["0.weight"].bfloat16(), expected.cpu())
+
+    ranks(2, train)
+
+
+def test_a_teacher_keeps_what_the_script_wrote_to_it(ranks):
+    def train():
+        teacher = nn.Linear(4, 4)
+        bias = teacher.bias.detach().clone()
+        with mlp_trainer("dp=2", frozen=teacher)[0]:
+            teacher.weight.data.fill_(0.5)
+        torch.testing.assert_close(weights_of(teacher), {"weight": torch.full((4, 4), 0.5), "bias": bias})
+
+    ranks(2, train)

@@ -16,7 +16,7 @@ from shardwise.engine.forward_backward import BatchResult, ForwardBackward
 from shardwise.engine.full_model import FullModel
 from shardwise.engine.inference import Inference, OfBatch
 from shardwise.engine.metrics import LossTotals
-from shardwise.engine.optimizer import ShardedOptimizer, UpdateRule
+from shardwise.engine.optimizer import ShardedOptimizer, UpdateRule, check_no_step_hooks
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.progress import FIRST_LOSS_SCALE, Progress
 from shardwise.engine.result import StepResult
@@ -66,6 +66,9 @@ class Engine:
     ) -> None:
         self.progress = Progress(seed, FIRST_LOSS_SCALE if workload.policy.rules.scales_loss else None)
         self._workload, self._context, self._rule = workload, context, rule
+        policy = workload.policy
+        if any(policy.master_dtype(x) != policy.compute_dtype(x) for x in workload.model.parameters()):
+            check_no_step_hooks(workload.optimizer)
         self._undo = ExitStack()
         self._model = model = apply_plan(
             workload,
@@ -78,7 +81,7 @@ class Engine:
             undo=self._undo,
         )
         self._parameters, self._buffers, self._patches = model.parameters, model.buffers, model.patches
-        self._undo.enter_context(fused(workload.optimizer, workload.policy.master_dtype))
+        self._undo.enter_context(fused(workload.optimizer, policy.master_dtype))
         self._optimizer = ShardedOptimizer(workload.optimizer, model.parameters, context, rule)
         is_replicated = context.layout.dp == context.world.size and not model.parameters.has_masters
         self._ownership = Ownership(workload, is_replicated=is_replicated)

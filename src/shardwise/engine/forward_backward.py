@@ -22,7 +22,7 @@ from shardwise.engine.batch_splitter import BatchSplitter, LocalBatch, rows_of_p
 from shardwise.engine.metrics import LossTotals, scalars_on_host
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.progress import Progress
-from shardwise.errors import LayoutError, ShardwiseWarning
+from shardwise.errors import InputError, LayoutError, ShardwiseWarning
 from shardwise.model.rng import mix_seed
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.ddp import LocalGradients
@@ -48,11 +48,13 @@ class _Report(NamedTuple):
     """What each rank tells the others after backward."""
 
     totals: LossTotals
-    squared_norm: float
-    used: int
-    written_buffer: str | None
     checksum_sum: int
     """The sum of `BatchSplitter.weighted_checksum`."""
+    squared_norm: float = 0.0
+    used: int = 0
+    written_buffer: str | None = None
+    is_stale: bool = False
+    """Forward ran on 16-bit parameters whose masters the script had changed."""
 
     def merged(self, other: "_Report") -> "_Report":
         return _Report(
@@ -60,6 +62,7 @@ class _Report(NamedTuple):
             squared_norm=self.squared_norm + other.squared_norm,
             used=self.used | other.used,
             written_buffer=self.written_buffer or other.written_buffer,
+            is_stale=self.is_stale or other.is_stale,
             checksum_sum=self.checksum_sum + other.checksum_sum,
         )
 
@@ -130,7 +133,7 @@ class ForwardBackward:
             with context.in_collectives():
                 self._reducer.put(gradients)
                 self._reducer.finish()
-                norm, _ = self._wait_for_device(self._reducer.norm(), ())
+                norm, _, _ = self._wait_for_device(self._reducer.norm(), ())
                 squared_norm = context.world.all_reduce_object(label, norm * norm, operator.add)
             self._reducer.hand_to_optimizer(used)
             yield sqrt(squared_norm)
@@ -152,6 +155,13 @@ class ForwardBackward:
                 report = context.world.all_reduce_object(label, run_rank(mine), _Report.merged)
         splitter.confirm(label, mine, report.checksum_sum)
         self._has_run = True
+        if report.is_stale:
+            self._parameters.round_masters()
+            raise InputError(
+                "The optimizer's fp32 parameters were changed outside its step, so this batch ran on "
+                "outdated bf16 copies, and made no update. Change the model's own parameters, or use "
+                'precision="bf16".'
+            )
         split, totals = self._split(mine.rows_by_replica), report.totals
         totals.check(split.normalization)
         if report.written_buffer and split.is_split:
@@ -168,8 +178,12 @@ class ForwardBackward:
         """This rank's part of a batch. Without `earlier`, the gradients are summed over the ranks."""
         context, reducer, reduce = self._context, self._reducer, earlier is None
         if context.is_idle:
-            return _Report(LossTotals(), 0.0, 0, None, self._weighted_checksum(mine, mine.device_checksum))
+            return _Report(
+                checksum_sum=self._weighted_checksum(mine, mine.device_checksum), totals=LossTotals()
+            )
         self._warn_if_too_large(mine)
+        if self._parameters.needs_sync:
+            self._parameters.sync()
         split = self._split(mine.rows_by_replica)
         if earlier is not None and earlier.tensors and split.normalization.by in ("rows", "sum"):
             # The count is known already, so backward can add in place. Otherwise it needs a second buffer.
@@ -180,11 +194,11 @@ class ForwardBackward:
             with rng_state_kept(context.device), self._ownership.inside():
                 losses = self._executor.run(task, reduce=reduce)
         finally:
-            self._parameters.note_addresses()
+            self._parameters.take_back_moved()
         if reduce:
             reducer.finish()
         self._buffers.average_statistics(mine.rows_by_replica)
-        norm, (losses, checksum) = self._wait_for_device(
+        norm, is_stale, (losses, checksum) = self._wait_for_device(
             reducer.norm() if reduce else 0.0,
             (losses if context.coordinate.tp == 0 else [], mine.device_checksum),
         )
@@ -193,16 +207,15 @@ class ForwardBackward:
             squared_norm=norm * norm,
             used=reducer.used(),
             written_buffer=self._buffers.written_since(versions),
+            is_stale=is_stale,
             checksum_sum=self._weighted_checksum(mine, checksum),
         )
 
-    def _wait_for_device(self, norm: Tensor | float, others: Any) -> tuple[float, Any]:
-        """Reads all of a call's scalars at once, and with them whether the script wrote to a parameter."""
-        scalars = norm, others, self._parameters.were_written()
-        norm, others, were_written = scalars_on_host(scalars, self._context.device)
-        if were_written:
-            self._parameters.adopt_writes()
-        return float(norm), others
+    def _wait_for_device(self, norm: Tensor | float, others: Any) -> tuple[float, bool, Any]:
+        """Reads all of a call's scalars at once, and with them `_Report.is_stale`."""
+        scalars = norm, others, self._parameters.disagree()
+        norm, others, disagree = scalars_on_host(scalars, self._context.device)
+        return float(norm), bool(disagree) and not self._parameters.adopt_writes(), others
 
     def _work_out_split(self, rows_by_replica: tuple[int, ...]) -> _Split:
         microbatches = self._context.layout.microbatches

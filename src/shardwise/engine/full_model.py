@@ -39,11 +39,9 @@ class FullModel:
         self._shards = {shard.name: shard for shard in shards}
         original_types = {name: spec.dtype for name, spec in parameters.original.items()}
         self._types = parameters.compute_types if compute_types else original_types
-        self._copies = parameters.compute_shards() if parameters.has_masters else []
         if average is not None:
             self._shards = {name: x for name, x in self._shards.items() if name not in parameters.trainable}
             self._shards |= {shard.name: shard for shard in average}
-            self._copies = []
         self._full_here = {name: shard.tensor for name, shard in self._shards.items() if shard.spec.is_whole}
         self._tensors = ShardedTensors(label, model.context, self._shards.values())
         self._buffers = model.buffers.shards(label)
@@ -108,12 +106,15 @@ class FullModel:
                 f"{format_bytes(shortage)} over. Use trainer.predict or evaluate, which need no such room, "
                 "or export it."
             )
-        with self.unsplit():
-            self.gather(self._context.all_ranks)
-            with modes_kept(self._module):  # A change of mode may write parameters.
-                yield
-            for shard in (*self._shards.values(), *self._copies):
-                _write_back(shard, self._parameters.by_name[shard.name].data)
+        try:
+            with self.unsplit():
+                self.gather(self._context.all_ranks)
+                with modes_kept(self._module):  # A change of mode may write parameters.
+                    yield
+                for shard in self._shards.values():
+                    _write_back(shard, self._parameters.by_name[shard.name].data)
+        finally:
+            self._parameters.round_masters()
 
     def shortage_bytes(self, ranks: range, *, beside_activations: bool) -> int:
         """By how much the fullest of `ranks` would overflow with every parameter. Zero if all have room."""

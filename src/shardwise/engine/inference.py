@@ -108,6 +108,7 @@ class Inference:
         """Yields a way to run a function on all the slices of a batch, and get the results in row order."""
         context, model, policy = self._context, self._workload.model, self._workload.policy
         full_model = FullModel(label, self._model, compute_types=True)
+        self._model.parameters.sync()
         fits = not full_model.shortage_bytes(context.working_ranks, beside_activations=True)
 
         def run(batch: Any, on_rows: Callable[[Any], T]) -> list[T]:

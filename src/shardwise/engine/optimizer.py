@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from shardwise._torch_compat import blend_all, scale_all
+from shardwise._torch_compat import blend_all, has_step_hooks, scale_all
 from shardwise.errors import InputError
 from shardwise.model.local_shard import LocalShard, take_shard
 from shardwise.model.optimizer import is_per_element, scalar_state_keys, state_device
@@ -90,6 +90,8 @@ class ShardedOptimizer:
             rule.scheduler.step()
 
     def check_unchanged(self) -> None:
+        if self._parameters.has_masters:
+            check_no_step_hooks(self._optimizer)
         if self._group_sizes() != self._sizes:
             raise InputError(
                 "The optimizer's parameters have changed since the trainer was built. "
@@ -180,6 +182,16 @@ class ShardedOptimizer:
         everyone = self._context.world.all_gather_object(label, mine)
         return {name: x for each in everyone for name, x in each.items()}, ShardedTensors(
             label, self._context, tensors
+        )
+
+
+def check_no_step_hooks(optimizer: Optimizer) -> None:
+    """For a model with master parameters."""
+    if has_step_hooks(optimizer):
+        raise InputError(
+            "The optimizer has step hooks, and under this precision it updates fp32 copies: a hook would "
+            "find no gradients on the model, and its writes there would be lost. Remove them, or use "
+            'precision="bf16".'
         )
 
 

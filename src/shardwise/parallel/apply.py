@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.analysis.analyse import ModelAnalysis
@@ -126,7 +127,7 @@ def _storage(bucket: Bucket, context: ParallelContext, policy: PrecisionPolicy) 
 
 @contextmanager
 def _frozen_in_compute_types(workload: Workload) -> Iterator[None]:
-    """Casts the `frozen` modules. Their exact values wait on the host, and come back at the end."""
+    """Casts the `frozen` modules. Their exact values come back at the end, unless the script wrote others."""
     policy = workload.policy
     parameters = nn.ModuleList(workload.frozen).parameters()
     originals = {each: each.data.cpu() for each in parameters if policy.compute_dtype(each) != each.dtype}
@@ -137,7 +138,9 @@ def _frozen_in_compute_types(workload: Workload) -> Iterator[None]:
             yield
     finally:
         for parameter, original in originals.items():
-            set_data(parameter, original.to(parameter.device))
+            now = parameter.data.cpu()
+            exact = torch.where(original.to(now.dtype) == now, original, now.to(original.dtype))
+            set_data(parameter, exact.to(parameter.device))
 
 
 def _replace_empty_parameters(workload: Workload) -> None:

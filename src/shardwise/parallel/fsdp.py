@@ -83,7 +83,13 @@ class ShardedStorage(FlatStorage):
     def reshard(self) -> None:
         """Frees the gathered parameters."""
         if self._is_gathered:
-            for info, stand_in in zip(self.bucket.infos, self._placeholders, strict=True):
+            for info, view, stand_in in zip(self.bucket.infos, self._views, self._placeholders, strict=True):
+                # cuDNN's RNNs move their parameters, but keep the values.
+                if info.parameter.data_ptr() != view.data_ptr() and not torch.equal(info.parameter, view):
+                    raise LayoutError(
+                        f"The forward gave {info.name} new values through .data, which fsdp would lose "
+                        "with the gathered copy. Use a layout without fsdp, such as dp with zero=1."
+                    )
                 set_data(info.parameter, stand_in)
             self._full.untyped_storage().resize_(0)
             self._is_gathered = False

@@ -16,7 +16,7 @@ from shardwise.model.outline import TensorSpec
 from shardwise.model.patching import set_data
 from shardwise.model.placeholders import placeholder
 from shardwise.model.workload import Workload
-from shardwise.parallel.buckets import Bucket
+from shardwise.parallel.buckets import Bucket, ParamInfo
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.full_tensor import ShardedTensors
 from shardwise.parallel.storage import BucketStorage, FlatStorage, MasterStorage, Read
@@ -51,8 +51,10 @@ class Parameters:
         self._storages = storages
         self._with_masters = [each for each in storages if isinstance(each, MasterStorage)]
         self._frozen = {name: x for name, x in self.by_name.items() if name not in self.trainable}
-        self._in_flat = [x for each in storages if isinstance(each, FlatStorage) for x in each.bucket.infos]
-        self._addresses: list[int] = []
+        self.needs_sync = False
+        """The masters have changed, and under `zero` the other ranks' copies may not have."""
+        self._addresses: list[tuple[FlatStorage, ParamInfo, int]] = []
+        """Where each view of a flat tensor points between steps."""
 
     def fill(self, source: ParameterSource | None, from_source: frozenset[str]) -> None:
         """Gives the parameters their initial values: from `source`, or else rank 0's, one at a time."""
@@ -76,7 +78,10 @@ class Parameters:
             place(name, partial(_part, tensors.full_tensor(name, context.working_ranks, last_use=True)))
         with context.world.timeout(FOREVER_SECONDS):  # Reading takes as long as the disk needs.
             context.world.run_on_all("Trainer", read_source)
-        self.note_addresses()
+        for storage in self._with_masters:
+            storage.round_masters()
+        flat = (storage for storage in self._storages if isinstance(storage, FlatStorage))
+        self._addresses = [(each, x, x.parameter.data_ptr()) for each in flat for x in each.bucket.infos]
 
     def set(self, name: str, values: Tensor | None) -> None:
         """Gives a parameter other data. None puts in a placeholder of the full shape."""
@@ -118,22 +123,36 @@ class Parameters:
 
     def publish(self) -> Work:
         """All ranks call it after they have changed their `shards`, so that the next forward sees that."""
-        work = Work(*[storage.publish().wait for storage in self._storages])
-        self.note_addresses()
-        return work
+        self.needs_sync = False
+        return Work(*[storage.publish().wait for storage in self._storages])
 
-    def were_written(self) -> Tensor | bool:
-        """Whether anything but the update has changed a 16-bit copy. It does not wait for the device."""
-        flags = [storage.was_written() for storage in self._with_masters]
+    def round_masters(self) -> None:
+        """The part of `publish` that needs no other rank. `sync` does the rest, before the next forward."""
+        for storage in self._with_masters:
+            storage.round_masters()
+        self.needs_sync = self.has_masters
+
+    def sync(self) -> None:
+        """All ranks call it. Makes masters and 16-bit copies agree, whichever of them the script changed."""
+        self.needs_sync = False
+        self.adopt_writes()
+        Work(*[storage.publish().wait for storage in self._with_masters]).wait()
+
+    def disagree(self) -> Tensor | bool:
+        """Whether any 16-bit copy differs from its master. It does not wait for the device."""
+        flags = [storage.disagrees() for storage in self._with_masters]
         return torch.stack(flags).any() if flags else False
 
-    def adopt_writes(self) -> None:
-        for storage in self._with_masters:
-            storage.adopt_writes()
+    def adopt_writes(self) -> bool:
+        """Copies changes of the 16-bit copies to the masters. False if some masters were changed instead."""
+        adopted = [storage.adopt_writes() for storage in self._with_masters]
+        return all(adopted)
 
-    def note_addresses(self) -> None:
-        """Accepts where the parameters are now. A forward may move them, as cuDNN's RNNs do."""
-        self._addresses = [info.parameter.data_ptr() for info in self._in_flat]
+    def take_back_moved(self) -> None:
+        """After a forward, which may give a parameter other data: cuDNN's RNNs do, and max-norm layers."""
+        for storage, info, address in self._addresses:
+            if info.parameter.data_ptr() != address and not storage.bucket.is_sharded:
+                storage.take_back(info)
 
     def check_unchanged(self) -> None:
         """Raises if the script has changed a parameter in a way that the layout cannot follow."""
@@ -143,7 +162,7 @@ class Parameters:
                     f"{name} was unfrozen after the trainer was built, and the plan has no place for its "
                     "gradient. Call trainer.close(), unfreeze it, and build another Trainer."
                 )
-        for info, address in zip(self._in_flat, self._addresses, strict=True):
+        for _, info, address in self._addresses:
             if info.parameter.data_ptr() != address:
                 self._context.is_broken = True
                 raise InputError(

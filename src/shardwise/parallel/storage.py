@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch_compat import version
 from shardwise.distributed.groups import Work
 from shardwise.model.local_shard import LocalShard
 from shardwise.model.patching import set_data
@@ -14,6 +15,7 @@ from shardwise.spec.shard import ShardSpec
 
 Read = Callable[[ShardSpec], Tensor]
 """Gives that part of a parameter's initial value."""
+_CHECKSUM_WORDS = 251
 
 
 class SeparateStorage:
@@ -51,7 +53,7 @@ class FlatStorage:
         self._masters = self._updated.to(bucket.kind.dtype)
         primary = bucket.is_primary and (bucket.shards_update or context.coordinate.dp == 0)
         self.optimized = {
-            info: LocalShard(info.name, part[0], nn.Parameter(part[1]), primary)
+            info: LocalShard(info.name, part[0], _stand_in(info.parameter, part[1]), primary)
             for info in bucket.infos
             if bucket.kind.trainable and (part := bucket.updated_part(info, self._masters))
         }
@@ -66,9 +68,13 @@ class FlatStorage:
 
     def publish(self) -> Work:
         """Makes an update visible to forward. Under `zero`, it all-gathers the replicas' updated parts."""
-        for info in () if self.bucket.is_sharded else self.bucket.infos:
-            set_data(info.parameter, info.view(self._flat))  # cuDNN's flatten_parameters moves them away.
         return self._context.dp.all_gather(self._flat) if self.bucket.shards_update else Work()
+
+    def take_back(self, info: ParamInfo) -> None:
+        """Copies in a parameter to which forward has given other data, and makes it a view again."""
+        view = info.view(self._flat)
+        view.copy_(info.parameter.data)
+        set_data(info.parameter, view)
 
     def _without_elements(self, primary: bool) -> list[LocalShard]:
         """Empty parameters. No span of the bucket covers them, and a checkpoint must still name them."""
@@ -78,6 +84,10 @@ class FlatStorage:
 
 class MasterStorage(FlatStorage):
     """Forward runs on a 16-bit flat tensor. The optimizer updates fp32 masters, which `zero` shards."""
+
+    def __init__(self, bucket: Bucket, context: ParallelContext, dtype: torch.dtype) -> None:
+        super().__init__(bucket, context, dtype)
+        self._note_agreement()
 
     def fill(self, info: ParamInfo, read: Read) -> None:
         values = read(info.spec)
@@ -93,18 +103,49 @@ class MasterStorage(FlatStorage):
     def compute_shards(self) -> list[LocalShard]:
         return super().shards()
 
-    def was_written(self) -> Tensor:
-        """Whether the script has changed a 16-bit parameter. By value, as `.data` has no version."""
+    def disagrees(self) -> Tensor:
+        """Whether the script has written to either side. By value, as `.data` has no version counter."""
         return (self._masters.to(self._updated.dtype) != self._updated).any()
 
-    def adopt_writes(self) -> None:
-        """Copies such changes to the masters. An element that was not changed keeps its low bits."""
+    def adopt_writes(self) -> bool:
+        """Copies the script's changes of the 16-bit tensor to the masters. The others keep their low bits.
+
+        False, with nothing copied, if it was the masters that the script changed.
+        """
+        if not self.disagrees():
+            return True
+        if version(self._masters) != self._version or torch.equal(self._checksum, _checksum(self._updated)):
+            return False
         is_kept = self._masters.to(self._updated.dtype) == self._updated
         torch.where(is_kept, self._masters, self._updated, out=self._masters)
+        self._note_agreement()
+        return True
+
+    def round_masters(self) -> None:
+        """Sets this rank's span of the 16-bit tensor from its masters."""
+        self._updated.copy_(self._masters)
+        self._note_agreement()
 
     def publish(self) -> Work:
-        self._updated.copy_(self._masters)
+        self.round_masters()
         return super().publish()
+
+    def _note_agreement(self) -> None:
+        self._version, self._checksum = version(self._masters), _checksum(self._updated)
 
 
 BucketStorage = SeparateStorage | FlatStorage
+
+
+def _stand_in(parameter: nn.Parameter, data: Tensor) -> nn.Parameter:
+    """What the optimizer updates. Some read attributes that the script has set, such as a rate's scale."""
+    stand_in = nn.Parameter(data)
+    vars(stand_in).update(vars(parameter))
+    return stand_in
+
+
+def _checksum(flat: Tensor) -> Tensor:
+    """Sums with a prime stride, so that a permutation of rows changes it too."""
+    words = flat.view(torch.int32)
+    folded = len(words) // _CHECKSUM_WORDS * _CHECKSUM_WORDS
+    return torch.cat([words[:folded].view(-1, _CHECKSUM_WORDS).sum(0, dtype=torch.int32), words[folded:]])
