@@ -116,3 +116,27 @@ def test_gathering_in_16_bits_changes_no_bit_of_autocasts_gradients(ranks):
         return seen
 
     assert ranks(2, gradients)[0] == {"matrix": torch.bfloat16, "norm": torch.float32}
+
+
+class ScalesItsCast(nn.Linear):
+    def forward(self, x):
+        weight = self.weight.to(torch.bfloat16)
+        weight[:4] *= 2
+        return nn.functional.linear(x, weight, self.bias)
+
+
+class ReturnsItsCast(nn.Linear):
+    def forward(self, x):
+        return self.weight.to(torch.bfloat16)[0]
+
+
+@pytest.mark.parametrize("layer", [ScalesItsCast, ReturnsItsCast])
+@pytest.mark.parametrize("layout", ["fsdp=2,microbatches=1", "fsdp=2,microbatches=2,reshard=0"])
+def test_a_cast_that_is_written_to_or_returned_is_a_copy(ranks, layer, layout):
+    class Casting(Stack):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList(layer(8, 8) for _ in range(5))
+
+    options = {"precision": "bf16", "tolerance": 4 * torch.finfo(torch.bfloat16).eps}
+    ranks(2, check_parity, lambda: case(Casting), layout, **options)

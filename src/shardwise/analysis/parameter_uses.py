@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.analysis.cuts import Crossings
-from shardwise.analysis.trace import Node, Trace
+from shardwise.analysis.trace import Node, Trace, Value
 from shardwise.model.workload import Workload
 from shardwise.spec.fsdp import UNITS_IN_FLIGHT
 from shardwise.spec.structure import ParameterSpec
@@ -72,8 +72,18 @@ def _is_only_autocast(name: str, readers: list[Node], workload: Workload, traced
     return is_once_a_call and all(
         node.operator == "aten._to_copy"
         and (node.inputs[0].dtype, node.outputs[0].dtype) == (torch.float32, policy.half_dtype)
+        and _is_only_read(node.outputs[0])
         for node in uses
     )
+
+
+def _is_only_read(value: Value) -> bool:
+    """Whether neither it nor a view of it is written to, or leaves its unit.
+
+    After a 16-bit all-gather the cast does nothing, so its result is the gathered buffer itself.
+    """
+    views = (output for node in value.consumers for output in node.outputs if output.is_view)
+    return not (value.overwritten or value.slots) and all(map(_is_only_read, views))
 
 
 def _gathering_units(
