@@ -48,7 +48,7 @@ def test_a_file_from_before_a_field_or_an_axis_existed_takes_the_default(plan, t
     del older["layout"]["fsdp"], older["timeline"]
     older["axes"].remove("fsdp")
     path.write_text(json.dumps(older))
-    assert (read_plan(path).layout, read_plan(path).timeline) == (plan.layout, ())
+    assert (vars(read_plan(path).layout), vars(read_plan(path))["timeline"]) == (vars(plan.layout), ())
     assert shardwise.plan(PROFILE, "4xA10", layout=path).step_seconds == pytest.approx(plan.step_seconds)
 
 

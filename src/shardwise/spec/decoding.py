@@ -46,6 +46,8 @@ def decode(record: type[_Record], data: object, key: str = "") -> _Record:
         for name in node.value if (known := node.fields) else ():
             if name not in known:
                 raise InputError(f"{_place(path)} has an unknown key {name!r:.60}. {nearest(name, known)}")
+        if isinstance(node.expected, inspect.DataclassType):
+            _fill_defaults(node)
     try:
         decoded = msgspec.convert(data, record)
     except msgspec.ValidationError as error:
@@ -78,6 +80,13 @@ def _walk(node: _Node, path: str) -> Iterator[tuple[str, _Node]]:
     if isinstance(node.expected, inspect.VarTupleType) and isinstance(node.value, list):
         for index, item in enumerate(node.value):
             yield from _walk(_Node(item, node.expected.item_type), f"{path}[{index}]")
+
+
+def _fill_defaults(node: _Node) -> None:
+    """Adds missing keys to the data. msgspec would leave them on the class, and so out of `vars(record)`."""
+    for name, field in node.fields.items():
+        if field.default is not msgspec.NODEFAULT:
+            node.value.setdefault(name, field.default)
 
 
 def _problem(place: str, node: _Node, cause: BaseException | None) -> str:
