@@ -93,7 +93,10 @@ def test_sigkill_at_any_moment_of_a_save_loses_nothing(is_over_the_last, ranks, 
         for line in dict.fromkeys(lines)
     ]
     paths = []
-    for victim, moment in random.Random(0).sample(moments, MOMENTS if is_over_the_last else MOMENTS // 5):
+    sampled = random.Random(0).sample(moments, MOMENTS if is_over_the_last else MOMENTS // 5)
+    # Few lines follow the commit, so a sample may miss them all.
+    after_the_commit = max(each for each in moments if each[0] == 0)
+    for victim, moment in dict.fromkeys([*sampled, after_the_commit]):
         paths.append(place(f"rank {victim} at {moment}"))
         with pytest.raises((ChildProcessError, RankError)):
             ranks(2, save_second_step, plan, paths[-1], victim, moment)
