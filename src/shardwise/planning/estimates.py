@@ -79,22 +79,23 @@ def recompute_sweeps(
     """One sweep for each combination of the other keys' choices."""
     shares = candidates.recompute_choices(problem, fixed)
     layout_with = cache(partial(Layout, **degree_keys(degrees)))  # Many sweeps have the same layout.
+    schedules_for = cache(lambda count: list(candidates.schedule_choices(problem, degrees, count, fixed)))
     for placement in candidates.placements(problem, degrees):
-        counts = candidates.microbatch_choices(problem, placement.most_rows, fixed)
+        microbatches = {
+            (count, reshard): _MicrobatchEstimate(
+                problem, placement, microbatches=count, reshard=reshard, may_recompute=shares[-1] > 0
+            )
+            for count in candidates.microbatch_choices(problem, placement.most_rows, fixed)
+            for reshard in candidates.reshard_choices(degrees, count, fixed)
+        }
         for zero in candidates.zero_choices(problem, degrees, fixed):
             step = _StepEstimate(problem, placement, zero)
-            for count in counts:
-                for reshard in candidates.reshard_choices(degrees, count, fixed):
-                    microbatch = _MicrobatchEstimate(
-                        problem, placement, microbatches=count, reshard=reshard, may_recompute=shares[-1] > 0
+            for (count, reshard), microbatch in microbatches.items():
+                for schedule, stages in schedules_for(count):
+                    layout = layout_with(zero=zero, microbatches=count, schedule=schedule, reshard=reshard)
+                    yield RecomputeSweep(
+                        problem, layout, placement, stages, shares, step=step, microbatch=microbatch
                     )
-                    for schedule, stages in candidates.schedule_choices(problem, degrees, count, fixed):
-                        layout = layout_with(
-                            zero=zero, microbatches=count, schedule=schedule, reshard=reshard
-                        )
-                        yield RecomputeSweep(
-                            problem, layout, placement, stages, shares, step=step, microbatch=microbatch
-                        )
 
 
 class _StepEstimate:
@@ -233,6 +234,7 @@ class RecomputeSweep:
         self._penalty = penalty(problem.profile, layout)
         self._live_microbatches = live_microbatches(layout.schedule, layout.pp, microbatch.count, pp_rank=0)
         self._resident_bytes = step.resident_bytes + step.unsharded_bytes * (1 - layout.reshard)
+        self._keeps_gradients = microbatch.count > 1 or layout.replicas > 1
         self.best = self._best()
 
     def candidate(self, recompute: float) -> Candidate:
@@ -275,7 +277,7 @@ class RecomputeSweep:
     def _fullness(self, recompute: float) -> float:
         """Resident state, gradients and live activations, on pp rank 0, which keeps the most activations."""
         step, saved = self._step, self._microbatch.saved_bytes(recompute)
-        gradients = step.gradient_bytes if self._microbatch.count > 1 or self.layout.replicas > 1 else 0.0
+        gradients = step.gradient_bytes if self._keeps_gradients else 0.0
         activations = max(self._live_microbatches * saved, saved + self._microbatch.transient_bytes)
         return (self._resident_bytes + max(gradients + activations, step.gradient_bytes)) / step.budget_bytes
 

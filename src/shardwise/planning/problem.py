@@ -13,7 +13,7 @@ from shardwise.planning.cost.communication import Route, control_round_seconds
 from shardwise.planning.cost.compute import ComputeCosts
 from shardwise.planning.cost.memory import ActivationMemory, context_bytes, tensor_budget_bytes
 from shardwise.planning.cost.parameters import ParameterPolicy, ParameterTables
-from shardwise.planning.cost.passes import PassCosts
+from shardwise.planning.cost.passes import FsdpCollectives, PassCosts, UnshardedPasses
 from shardwise.planning.cost.ranges import Array
 from shardwise.planning.placement import Degrees, DevicePool, DeviceRole, Placement
 from shardwise.spec.cluster import Cluster, Device
@@ -61,6 +61,8 @@ class Problem:
         self.recomputed_blocks = cache(self._recomputed_blocks)
         self._open_cuts = cache(self._find_open_cuts)
         self._passes = cache(self._make_passes)
+        self._unsharded_passes = cache(self._make_unsharded_passes)
+        self._fsdp_collectives = cache(self._make_fsdp_collectives)
         self._activations = cache(self._make_activations)
 
     @cached_property
@@ -195,17 +197,26 @@ class Problem:
         recomputed: tuple[int, ...],
         policy: ParameterPolicy,
     ) -> PassCosts:
-        return PassCosts(
+        unsharded = self._unsharded_passes(device, rows, tp, recomputed, policy._replace(reshards=True))
+        collectives = self._fsdp_collectives(device, tp.devices, fsdp) if fsdp.devices > 1 else None
+        return PassCosts(unsharded, self.parameter_tables(tp.devices), collectives, reshards=policy.reshards)
+
+    def _make_unsharded_passes(
+        self, device: Device, rows: float, tp: Route, recomputed: tuple[int, ...], policy: ParameterPolicy
+    ) -> UnshardedPasses:
+        """These do not depend on `policy.reshards`, so both values share one."""
+        return UnshardedPasses(
             self.compute,
             self.sizes,
-            self.parameter_tables(tp.devices),
             device=device,
             rows=rows,
             tp=tp,
-            fsdp=fsdp,
             recomputed=self._recompute_mask(recomputed),
-            policy=policy,
+            recast_bytes=policy.recast_bytes(self.parameter_tables(tp.devices)),
         )
+
+    def _make_fsdp_collectives(self, device: Device, tp: int, route: Route) -> FsdpCollectives:
+        return FsdpCollectives(self.parameter_tables(tp), route, device)
 
     def _make_activations(
         self, *, rows: int, tp: int, pipelined: bool, recomputed: tuple[int, ...], policy: ParameterPolicy

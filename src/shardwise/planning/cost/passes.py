@@ -9,7 +9,7 @@ from shardwise.planning.cost import constants
 from shardwise.planning.cost.activations import SegmentSizes
 from shardwise.planning.cost.communication import Route, collective_call_seconds, control_round_seconds
 from shardwise.planning.cost.compute import ComputeCosts, host_seconds
-from shardwise.planning.cost.parameters import ParameterPolicy, ParameterTables
+from shardwise.planning.cost.parameters import ParameterTables
 from shardwise.planning.cost.ranges import Array, Series, following, preceding
 from shardwise.spec.cluster import Device
 from shardwise.spec.rounds import count_rounds
@@ -18,21 +18,19 @@ _FSDP_PASSES = 5
 """Passes over a unit's unsharded gradient: filling the reduce-scatter buffer, and touching fresh memory."""
 
 
-class PassCosts:
-    """A microbatch's compute and its `tp` and `fsdp` collectives. `recomputed` is a mask of segments."""
+class UnshardedPasses:
+    """A microbatch's compute and `tp` collectives, by segment. `recomputed` is a mask of the segments."""
 
     def __init__(
         self,
         compute: ComputeCosts,
         sizes: SegmentSizes,
-        tables: ParameterTables,
         *,
         device: Device,
         rows: float,
         tp: Route,
-        fsdp: Route,
         recomputed: Array,
-        policy: ParameterPolicy,
+        recast_bytes: Array,
     ) -> None:
         unit_forward, unit_backward, glue_forward, glue_backward = compute.seconds(device, rows, tp.devices)
         call_seconds, byte_seconds = collective_call_seconds(device), compute.seconds_per_byte(device)
@@ -46,37 +44,64 @@ class PassCosts:
             return unit_forward + forward + glue_forward, unit_backward + backward + again + glue_backward
 
         # A cast reads four bytes and writes two. A recomputed unit's second forward has made its own.
-        casting = 3 * policy.recast_bytes(tables) * byte_seconds * ~recomputed
+        casting = 3 * recast_bytes * byte_seconds * ~recomputed
         on_device = np.array([np.zeros(len(casting)), casting])
         on_host = np.array([recomputed, 0 * recomputed]) * (constants.RECOMPUTE_SECONDS / 2)
         forward, backward = passes(on_device, on_host)
         self.compute = Series(forward + backward)
-        self._replay = Series(glue_forward + constants.REPLAY_SECONDS)
+        self.replay = Series(glue_forward + constants.REPLAY_SECONDS)
         if tp.devices > 1:
             on_device += sizes.tp_seconds(tp, rows, call_seconds)
             on_host += sizes.tp_collective_counts * host_seconds(device)
             forward, backward = passes(on_device, on_host)
+        self.forward, self.backward, self.recomputed = forward, backward, recomputed
+        self.byte_seconds = byte_seconds
 
+
+class FsdpCollectives:
+    """The seconds of each unit's all-gather and reduce-scatter, and what each takes from compute (`busy`)."""
+
+    def __init__(self, tables: ParameterTables, route: Route, device: Device) -> None:
+        self.units = np.flatnonzero(tables.unit_bytes)
+        """The segments that have them."""
+        self.next_unit = np.searchsorted(self.units, np.arange(len(tables.unit_bytes) + 1))
+        """For each cut, the index in `units` of the first one after it."""
+        parameters, gradients = tables.unit_bytes[self.units], tables.unit_trainable_bytes[self.units]
+        call_seconds = collective_call_seconds(device)
+        self.gather = route.seconds("all_gather", parameters)
+        self.scatter = route.seconds("reduce_scatter", gradients)
+        self.gather_busy = route.busy_seconds("all_gather", parameters) + call_seconds
+        self.scatter_busy = route.busy_seconds("reduce_scatter", gradients) + call_seconds * (gradients > 0)
+        self.vote_seconds = _vote_seconds(route) if tables.repeats_units else 0.0
+
+
+class PassCosts:
+    """A microbatch's forward and backward, with the waits for `fsdp`, if there is any."""
+
+    def __init__(
+        self,
+        unsharded: UnshardedPasses,
+        tables: ParameterTables,
+        fsdp: FsdpCollectives | None,
+        *,
+        reshards: bool,
+    ) -> None:
+        forward, backward = unsharded.forward, unsharded.backward
+        self.compute, self._replay = unsharded.compute, unsharded.replay
         none_by_cut = np.zeros(len(forward) + 1)
         self._first_all_gather = self._first_backward_all_gather = self._last_reduce_scatter = none_by_cut
         self._once_wait, self._once_first_all_gather = Series(np.zeros(len(forward))), none_by_cut
         self._vote_seconds = 0.0
-        if fsdp.devices > 1 and tables.unit_bytes.any():
-            backward = backward + tables.unit_trainable_bytes * _FSDP_PASSES * byte_seconds
-            waits = _fsdp_waits(
-                tables,
-                fsdp,
-                call_seconds=call_seconds,
-                forward=forward,
-                backward=backward,
-                regathered=(tables.backward_reads | recomputed) & ~tables.kept & policy.reshards,
-            )
+        if fsdp is not None and len(fsdp.units):
+            backward = backward + tables.unit_trainable_bytes * _FSDP_PASSES * unsharded.byte_seconds
+            regathered = (tables.backward_reads | unsharded.recomputed) & ~tables.kept & reshards
+            waits = _fsdp_waits(fsdp, forward=forward, backward=backward, regathered=regathered)
             backward = backward + waits.backward
             self._first_backward_all_gather = waits.first_backward_all_gather
             self._last_reduce_scatter = waits.last_reduce_scatter
-            if policy.reshards:
+            if reshards:
                 forward, self._first_all_gather = forward + waits.forward, waits.first_all_gather
-                self._vote_seconds = _vote_seconds(fsdp) if tables.repeats_units else 0.0
+                self._vote_seconds = fsdp.vote_seconds
             else:
                 self._once_wait, self._once_first_all_gather = Series(waits.forward), waits.first_all_gather
         self._forward = Series(forward)
@@ -120,40 +145,27 @@ class _FsdpWaits(NamedTuple):
     """By the cut at which a stage starts."""
 
 
-def _fsdp_waits(
-    tables: ParameterTables,
-    route: Route,
-    *,
-    call_seconds: float,
-    forward: Array,
-    backward: Array,
-    regathered: Array,
-) -> _FsdpWaits:
+def _fsdp_waits(fsdp: FsdpCollectives, *, forward: Array, backward: Array, regathered: Array) -> _FsdpWaits:
     """Each unit waits `max(collectives - the compute beside them, what they take from compute)`.
 
     While a unit computes, the next is all-gathered and the last one's gradient is reduce-scattered. Nothing
     hides a stage's first all-gather in each direction, or its last reduce-scatter. `regathered` is a mask of
     the segments whose backward all-gathers again.
     """
-    units = np.flatnonzero(tables.unit_bytes)
-    parameters, gradients = tables.unit_bytes[units], tables.unit_trainable_bytes[units]
-    gather, scatter = route.seconds("all_gather", parameters), route.seconds("reduce_scatter", gradients)
-    gather_busy = route.busy_seconds("all_gather", parameters) + call_seconds
-    scatter_busy = route.busy_seconds("reduce_scatter", gradients) + call_seconds * (gradients > 0)
-    regather, regather_busy = gather * regathered[units], gather_busy * regathered[units]
+    units, gather, scatter = fsdp.units, fsdp.gather, fsdp.scatter
+    regather, regather_busy = gather * regathered[units], fsdp.gather_busy * regathered[units]
 
     forward_waits, backward_waits = np.zeros((2, len(forward)))
-    forward_waits[units] = np.maximum(gather - preceding(np.add.reduceat(forward, units)), gather_busy)
+    forward_waits[units] = np.maximum(gather - preceding(np.add.reduceat(forward, units)), fsdp.gather_busy)
     exposed = preceding(regather) + following(scatter) - np.add.reduceat(backward, units)
-    backward_waits[units] = np.maximum(exposed, preceding(regather_busy) + following(scatter_busy))
+    backward_waits[units] = np.maximum(exposed, preceding(regather_busy) + following(fsdp.scatter_busy))
 
-    next_unit = np.searchsorted(units, np.arange(len(forward) + 1))
     return _FsdpWaits(
         forward=forward_waits,
         backward=backward_waits,
-        first_all_gather=np.append(np.maximum(gather - forward_waits[units], 0), 0)[next_unit],
-        first_backward_all_gather=np.append(0, regather)[next_unit],
-        last_reduce_scatter=np.append(scatter, 0)[next_unit],
+        first_all_gather=np.append(np.maximum(gather - forward_waits[units], 0), 0)[fsdp.next_unit],
+        first_backward_all_gather=np.append(0, regather)[fsdp.next_unit],
+        last_reduce_scatter=np.append(scatter, 0)[fsdp.next_unit],
     )
 
 
