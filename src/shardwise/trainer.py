@@ -46,11 +46,11 @@ class Trainer:
         scheduler: Saved in checkpoints, and stepped with each update unless `scheduler_step="manual"`.
         clip_norm: The most that the whole model's gradient norm may be.
         precision: "fp32" keeps the model's own types. "bf16" and "fp16" run under autocast. "bf16-master"
-            runs on bf16 weights and updates an fp32 copy of them. "bf16-true" does both in bf16.
+            runs on bf16 parameters and updates an fp32 copy of them. "bf16-true" does both in bf16.
         compile: Runs each block through `torch.compile`.
         frozen: Other modules that `loss` calls. They are placed, kept in eval mode, and not saved.
-        ema: The decay of a moving average of the weights.
-        init_from: Safetensors, as a file, a folder or a Hugging Face name, to start the weights from.
+        ema: The decay of a moving average of the parameters.
+        init_from: Safetensors, as a file, a folder or a Hugging Face name, to start the parameters from.
         seed: The base of every random draw inside a step. Default: rank 0's `torch.initial_seed()`.
         memory_limit: For each device, in bytes or as "24GiB". Default: what the device has free.
         timeout: How many seconds a rank waits for the others.
@@ -98,7 +98,7 @@ class Trainer:
         )
         if (take_over := takeover.get()) is not None:
             take_over(arguments)
-        self._study, self._context, engine = start(arguments)
+        self._job, self._context, engine = start(arguments)
         self._engine: Engine | None = engine
         self._progress = engine.progress
         self._is_gathered = False
@@ -267,7 +267,7 @@ class Trainer:
             raise RankError(f"{name} was called after a step that failed midway. Start the job again.")
         world = self._context.world
         try:
-            with world.watching(name, self._study.arguments.timeout):
+            with world.watching(name, self._job.arguments.timeout):
                 yield self._engine
         except Exception as error:
             if not is_out_of_memory(error):
@@ -275,7 +275,7 @@ class Trainer:
                 raise
             clear_frames(error.__traceback__)  # They hold the activations, and closing needs the room.
             rank = error.__cause__.rank if isinstance(error.__cause__, RemoteTraceback) else world.rank
-            self._failure = self._study.out_of_memory(self.plan, rank, name)
+            self._failure = self._job.out_of_memory(self.plan, rank, name)
             raise self._failure from error
 
 

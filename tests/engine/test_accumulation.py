@@ -26,7 +26,9 @@ LAYOUTS = [
     "dp=2,zero=0,microbatches=1",
     "dp=2,zero=1,microbatches=2",
     "fsdp=2,microbatches=2,reshard=1",
+    "fsdp=2,microbatches=2,reshard=0,recompute=1",
     "tp=2,microbatches=1",
+    "pp=2,microbatches=2,schedule=1f1b",
     "pp=2,microbatches=3,schedule=interleaved",
 ]
 
@@ -91,13 +93,18 @@ def test_accumulating_equals_one_process(ranks, layout, name):
     ranks(2, check, name, layout)
 
 
-@pytest.mark.parametrize("layout", ["dp=2,fsdp=2", "dp=2,pp=2,zero=1,microbatches=2", "fsdp=2,tp=2"])
-def test_accumulating_along_two_axes(ranks, layout):
+@pytest.mark.parametrize(
+    "layout", ["dp=2,fsdp=2", "dp=2,pp=2,zero=1,microbatches=2,schedule=gpipe", "fsdp=2,tp=2", "fsdp=3"]
+)
+def test_accumulating_on_four_ranks(ranks, layout):
     ranks(4, check, "tied", layout)
 
 
 @pytest.mark.parametrize("layout", ["single,microbatches=1", "dp=2,zero=1", "fsdp=2"])
-@pytest.mark.parametrize(("precision", "dtype"), [("bf16-master", torch.bfloat16), ("fp16", torch.float16)])
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [("bf16", torch.bfloat16), ("bf16-master", torch.bfloat16), ("fp16", torch.float16)],
+)
 def test_accumulating_in_16_bits(ranks, layout, precision, dtype):
     ranks(2, check, "mean over rows", layout, precision, 4 * torch.finfo(dtype).eps)
 

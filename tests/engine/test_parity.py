@@ -120,10 +120,10 @@ def test_each_rank_of_a_pipeline_holds_and_computes_only_its_part(ranks):
             for number, block in enumerate(blocks):
                 block.mlp.register_forward_hook(lambda *_, number=number: ran.add(number))
             trainer.step(batch)
-            shard = {number for number, x in enumerate(blocks) if not is_placeholder(x.mlp.up_proj.weight)}
-        return shard, ran
+            held = {number for number, x in enumerate(blocks) if not is_placeholder(x.mlp.up_proj.weight)}
+        return held, ran
 
-    shard, ran = zip(*ranks(3, blocks_held_and_run), strict=True)
-    assert shard == ran
-    assert sorted(number for numbers in shard for number in numbers) == [0, 1, 2]
-    assert max(map(len, shard)) < 3
+    held, ran = zip(*ranks(3, blocks_held_and_run), strict=True)
+    assert held == ran
+    assert sorted(number for numbers in held for number in numbers) == [0, 1, 2]
+    assert max(map(len, held)) < 3

@@ -9,7 +9,7 @@ from torch import nn
 
 import shardwise
 from shardwise.engine.full_model import FullModel
-from shardwise.model.lending import lending
+from shardwise.model.on_demand import fetched_on_demand
 from shardwise.model.placeholders import is_placeholder, placeholder
 from tests.architectures import Case
 from tests.parity import check_parity, sgd
@@ -86,7 +86,7 @@ WAYS = {
 def test_a_kernel_gets_the_weight_for_its_call(way):
     gain, x = Gain(), torch.ones(2, WIDTH, requires_grad=True)
     values, gain.weight.data = gain.weight.data, placeholder((WIDTH,), x.dtype, x.device)
-    with lending({gain.weight}, lambda _: values):
+    with fetched_on_demand({gain.weight}, lambda _: values):
         found = WAYS[way](gain, x)
         assert way == "pointer" or gain.weight.untyped_storage().nbytes() == 4
     assert is_placeholder(gain.weight)
@@ -109,7 +109,7 @@ def test_such_a_model_is_checked_with_empty_weights(ranks):
     ranks(2, start)
 
 
-def test_such_a_model_is_evaluated_on_borrowed_weights(ranks):
+def test_such_a_model_is_evaluated_on_fetched_parameters(ranks):
     def predict():
         model, loss, batch = vars(case()).values()
         expected = copy.deepcopy(model)(batch(5, 0)).detach()

@@ -10,12 +10,12 @@ from shardwise.spec.profile import (
     Collective,
     Operator,
     OptimizerCost,
+    PartCost,
     Profile,
     Segment,
     SegmentTime,
     TensorSplit,
     Timings,
-    Work,
 )
 from shardwise.spec.structure import Call, Cut, ParameterSpec, Structure
 
@@ -119,9 +119,9 @@ def _segment(layer: Layer, entry_bytes: int, half: bool) -> Segment:
     saved, entry = ByRows(per_row=layer.saved_bytes), ByRows(per_row=entry_bytes)
     divided = ByRows(per_row=0.7 * layer.saved_bytes * layer.splittable)
     scratch = ByRows(per_row=layer.saved_bytes + 2 * layer.output_bytes)
-    unit = Work((product,), (product, product), saved, divided, entry, scratch, scratch)
+    unit = PartCost((product,), (product, product), saved, divided, entry, scratch, scratch)
     output = ByRows(per_row=layer.output_bytes)
     collectives = tuple(
         Collective("all_reduce", output, backward) for backward in (False, True) * 2 * layer.splittable
     )
-    return Segment(unit, Work(), entry, entry, collectives)
+    return Segment(unit, PartCost(), entry, entry, collectives)

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from shardwise.hardware.read import read_cluster
-from shardwise.setup.planning import LAYOUT_VARIABLE, Study
+from shardwise.setup.planning import LAYOUT_VARIABLE, JobInfo
 from tests.planning.profiles import cpus, transformer
 
 
 def study_of(cluster, rows=16):
     arguments = SimpleNamespace(memory_limit_bytes=None, precision="bf16")
-    return Study(arguments, None, None, None, transformer(8, 1024, 512, rows), cluster)
+    return JobInfo(arguments, None, None, None, transformer(8, 1024, 512, rows), cluster)
 
 
 @pytest.mark.parametrize("cluster", [cpus([1, 1]), read_cluster("4xH100", None)], ids=["CPUs", "GPUs"])

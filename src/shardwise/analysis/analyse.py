@@ -24,9 +24,10 @@ from shardwise.model.out_of_memory import is_out_of_memory, shortage_explained, 
 from shardwise.model.patching import override
 from shardwise.model.probe import Probe, probing
 from shardwise.model.workload import Workload
+from shardwise.spec.layout import axes_except
 from shardwise.spec.structure import Call, Cut, Structure
 
-_SPLITS_ROWS = ("dp", "fsdp", "microbatches")
+_SPLITS_ROWS = (*axes_except("tp", "pp"), "microbatches")
 _CHECK_BYTES = 128 << 20
 """The check of slices takes as many rows as keep its largest tensor under this size."""
 
@@ -118,7 +119,7 @@ def _trace(probe: Probe, rows: int, skip_repeats: bool) -> tuple[Probe, Trace, d
         if traced.calls and not probe.workload.is_merged:
             return probe, traced, {}
     merged = probe.merged()
-    return merged, trace(merged, rows), dict.fromkeys(("pp", "tp", "fsdp", "recompute"), why)
+    return merged, trace(merged, rows), dict.fromkeys((*axes_except("dp"), "recompute"), why)
 
 
 def _rows_to_check(workload: Workload, traced: Trace) -> int:
@@ -172,7 +173,7 @@ def _structure(workload: Workload, traced: Trace, normalization: LossNormalizati
         changed_buffers=tuple(state),
         batch_norm=batch_norm,
         min_rows=2 if needs_two and batch_norm else normalization.min_rows,
-        weight_types=compute_dtype_names(workload),
+        parameter_dtypes=compute_dtype_names(workload),
     )
 
 
@@ -237,7 +238,7 @@ def _state_refusals(workload: Workload, structure: Structure) -> dict[str, str]:
                 refusals["microbatches"] = why
             else:
                 continue
-            refusals |= dict.fromkeys(("dp", "fsdp", "tp"), why)
+            refusals |= dict.fromkeys(axes_except("pp"), why)
     return refusals
 
 
@@ -245,7 +246,7 @@ def _hook_refusals(workload: Workload, structure: Structure) -> dict[str, str]:
     refusals: dict[str, str] = {}
     if has_step_hooks(workload.optimizer):
         why = "the optimizer has a step hook, which would see only a part of the parameters and gradients"
-        refusals |= dict.fromkeys(("zero", "fsdp", "tp", "pp"), why)
+        refusals |= dict.fromkeys(("zero", *axes_except("dp")), why)
     parameters = workload.parameters
     for each in structure.parameters:
         if each.trainable and has_gradient_hooks(parameters[each.name]):

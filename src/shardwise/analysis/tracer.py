@@ -59,7 +59,7 @@ def trace(probe: Probe, rows: int, skip_repeats: bool = False) -> Trace:
 
 @contextmanager
 def forward_only(probe: Probe) -> Iterator[None]:
-    """Inside, forward keeps no tensors for backward, and placeholder parameters are lent their values."""
+    """Inside, forward keeps no tensors for backward, and placeholder parameters fetch their values."""
 
     def refuse(_: None) -> Tensor:
         raise NeedsBackward
@@ -68,10 +68,10 @@ def forward_only(probe: Probe) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(asserts_on_host(workload.device))
         if workload.is_merged:
-            stack.enter_context(probe.borrowed(workload.parameters))
+            stack.enter_context(probe.materialized(workload.parameters))
         else:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse))
-        stack.enter_context(probe.lending())
+        stack.enter_context(probe.fetched_on_demand())
         yield
 
 

@@ -67,7 +67,7 @@ class Engine:
         self.progress = Progress(seed, FIRST_LOSS_SCALE if workload.policy.rules.scales_loss else None)
         self._workload, self._context, self._rule = workload, context, rule
         policy = workload.policy
-        if any(policy.master_dtype(x) != policy.compute_dtype(x) for x in workload.model.parameters()):
+        if policy.has_masters(workload.model):
             check_no_step_hooks(workload.optimizer)
         self._undo = ExitStack()
         self._model = model = apply_plan(
@@ -227,7 +227,11 @@ class Engine:
             isfinite(batches.loss) and (progress.loss_scale or 1) > 1
         ):
             what = "a gradient" if isfinite(batches.loss) else "the loss"
-            why = f"{what} is not finite" if count else "the batch holds nothing that counts"
+            why = (
+                f"{what} is not finite"
+                if count
+                else "the batch holds nothing that counts, as when every label is ignored"
+            )
             message = f"Batch {progress.attempts} made no update, on any rank, because {why}."
             warnings.warn(message, ShardwiseWarning, stacklevel=4)
         if count:

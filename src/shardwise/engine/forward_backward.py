@@ -72,7 +72,7 @@ class _Split(NamedTuple):
 
     sizes: list[int]
     """The rows of this replica's microbatches."""
-    turns: int
+    most_microbatches: int
     """The most microbatches that any replica has."""
     normalization: LossNormalization
     expected_count: float
@@ -220,16 +220,22 @@ class ForwardBackward:
     def _work_out_split(self, rows_by_replica: tuple[int, ...]) -> _Split:
         microbatches = self._context.layout.microbatches
         sizes = {rows: self._splitter.even_parts(rows, microbatches) for rows in set(rows_by_replica)}
-        turns = max(map(len, sizes.values()))
-        is_split = turns > 1 or len(rows_by_replica) - rows_by_replica.count(0) > 1
+        most_microbatches = max(map(len, sizes.values()))
+        is_split = most_microbatches > 1 or len(rows_by_replica) - rows_by_replica.count(0) > 1
         normalization = self._normalization if is_split else LossNormalization("rows")
         expected = 1.0 if normalization.by == "sum" else normalization.items_per_row * sum(rows_by_replica)
-        return _Split(sizes[rows_by_replica[self._context.replica]], turns, normalization, expected, is_split)
+        return _Split(
+            sizes[rows_by_replica[self._context.replica]],
+            most_microbatches,
+            normalization,
+            expected,
+            is_split,
+        )
 
     def _task(self, mine: LocalBatch, split: _Split) -> Task:
         sizes = [] if mine.batch is None else split.sizes
-        # Empty turns come first, so that the last backward has work to hide the reduction behind.
-        microbatches: list[Microbatch | None] = [None] * (split.turns - len(sizes))
+        # Empty microbatches come first, so that the last backward has work to hide the reduction behind.
+        microbatches: list[Microbatch | None] = [None] * (split.most_microbatches - len(sizes))
         for part in range(len(sizes)):
             rows = rows_of_part(mine.batch, sizes, part)
             count = count_before_forward(self._workload, split.normalization, rows)

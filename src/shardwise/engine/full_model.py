@@ -28,17 +28,17 @@ class FullModel:
         model: ParallelModel,
         *,
         average: list[LocalShard] | None = None,
-        compute_types: bool = False,
+        compute_dtypes: bool = False,
     ) -> None:
-        """`average` replaces the trained parameters. `compute_types` takes what forward sees."""
+        """`average` replaces the trained parameters. `compute_dtypes` takes what forward sees."""
         self._label = label
         self._module, self._context, self._patches = model.workload.model, model.context, model.patches
         self._parameters = parameters = model.parameters
         self._memory = model.context.plan.memory[model.context.coordinate.pp]
-        shards = parameters.compute_shards() if compute_types else parameters.shards()
+        shards = parameters.compute_shards() if compute_dtypes else parameters.shards()
         self._shards = {shard.name: shard for shard in shards}
-        original_types = {name: spec.dtype for name, spec in parameters.original.items()}
-        self._types = parameters.compute_types if compute_types else original_types
+        original_dtypes = {name: spec.dtype for name, spec in parameters.original.items()}
+        self._types = parameters.compute_dtypes if compute_dtypes else original_dtypes
         if average is not None:
             self._shards = {name: x for name, x in self._shards.items() if name not in parameters.trainable}
             self._shards |= {shard.name: shard for shard in average}
@@ -51,7 +51,7 @@ class FullModel:
 
     def tensors_on_rank0(self) -> Iterator[tuple[str, Tensor]]:
         """Parameters and buffers, one at a time. The other ranks get none, but must run it to its end."""
-        for name, dtype in self._parameters.master_types.items():
+        for name, dtype in self._parameters.master_dtypes.items():
             if (full := self._tensors.full_tensor(name, _RANK0)) is not None:
                 yield name, full.to("cpu", dtype)
             del full

@@ -26,7 +26,7 @@ from shardwise.engine.predictions import join_predictions
 from shardwise.engine.progress import Progress
 from shardwise.errors import InputError
 from shardwise.model.intercept import UnitCall, intercepted
-from shardwise.model.lending import lending
+from shardwise.model.on_demand import fetched_on_demand
 from shardwise.model.patching import modes_kept
 from shardwise.model.rng import mix_seed, seed_everything
 from shardwise.model.workload import scalars
@@ -107,7 +107,7 @@ class Inference:
     def _running(self, label: str) -> Iterator[_RunOnRows]:
         """Yields a way to run a function on all the slices of a batch, and get the results in row order."""
         context, model, policy = self._context, self._workload.model, self._workload.policy
-        full_model = FullModel(label, self._model, compute_types=True)
+        full_model = FullModel(label, self._model, compute_dtypes=True)
         self._model.parameters.sync()
         fits = not full_model.shortage_bytes(context.working_ranks, beside_activations=True)
 
@@ -161,7 +161,7 @@ def _run_fetching(label: str, full_model: FullModel, context: ParallelContext, w
         return values.to(parameter.dtype)
 
     try:
-        with lending(absent, fetch):
+        with fetched_on_demand(absent, fetch):
             return work()
     finally:
         while serve_round(None):

@@ -86,9 +86,9 @@ class LossTotals:
         return totals
 
     @classmethod
-    def total(cls, tallies: Iterable["LossTotals"]) -> Self:
+    def total(cls, parts: Iterable["LossTotals"]) -> Self:
         total = cls()
-        for totals in tallies:
+        for totals in parts:
             total.loss += totals.loss
             total.count += totals.count
             total.slices += totals.slices

@@ -115,7 +115,7 @@ class ShardedOptimizer:
             state = self._optimizer.state.pop(shard.tensor, None)
             if state is not None and shard.spec.is_whole:
                 full = originals[shard.name]
-                is_cast = self._parameters.master_types[shard.name] != full.tensor.dtype
+                is_cast = self._parameters.master_dtypes[shard.name] != full.tensor.dtype
                 if is_cast or full.tensor is not shard.tensor:
                     shaped = (
                         key

@@ -3,20 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakSet
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from shardwise.distributed.world import process_state
 from shardwise.errors import InputError
 from shardwise.model.workload import Workload
 
-_owned: WeakSet[nn.Module] = WeakSet()
-"""Trainers do not know of each other, and a mark on the module itself would go into its copies."""
-
 
 def check_unowned(*roots: nn.Module) -> None:
-    if any(module in _owned for root in roots for module in root.modules()):
+    if any(module in process_state.owned_modules for root in roots for module in root.modules()):
         raise InputError("This model belongs to another Trainer. Call that one's close() first.")
 
 
@@ -29,7 +26,7 @@ class Ownership:
         self._is_replicated = is_replicated
         self._is_inside = False
         self._hooks: list[RemovableHandle] = []
-        _owned.update(self._modules)
+        process_state.owned_modules.update(self._modules)
         self._guard()
 
     @contextmanager
@@ -52,7 +49,7 @@ class Ownership:
 
     def close(self) -> None:
         self._unguard()
-        _owned.difference_update(self._modules)
+        process_state.owned_modules.difference_update(self._modules)
 
     def _guard(self) -> None:
         # torch marks some hooks with attributes, which a bound method cannot take.

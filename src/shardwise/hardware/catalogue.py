@@ -84,7 +84,7 @@ def _parts(name: str) -> tuple[str, str | None, str | None]:
 
 
 @dataclass(frozen=True)
-class Part:
+class DeviceModel:
     """A device, with the link and the network that it usually comes with."""
 
     device: Device
@@ -109,7 +109,7 @@ class Catalogue:
         self._parts = {_fold(key): _read_part(key, table) for key, table in own_devices.items()}
         self._links = [(key, _read_link(key, table)) for key, table in own_links.items()] + _built_in_links()
 
-    def part(self, typed: str) -> Part:
+    def part(self, typed: str) -> DeviceModel:
         if _fold(typed) not in self._parts:
             self._parts[_fold(typed)] = self._built_in_part(typed)
         return self._parts[_fold(typed)]
@@ -135,7 +135,7 @@ class Catalogue:
     def _find_link(self, typed: str) -> tuple[str, LinkEntry] | None:
         return next(((key, entry) for key, entry in self._links if _fold(key) == _fold(typed)), None)
 
-    def _built_in_part(self, typed: str) -> Part:
+    def _built_in_part(self, typed: str) -> DeviceModel:
         try:
             name, assumptions = _built_in_name(typed)
         except InputError as error:
@@ -164,7 +164,7 @@ def _read_link(key: str, table: object) -> LinkEntry:
     return decode_entry(LinkEntry, table, f"links.{key:.60}")
 
 
-def _read_part(key: str, table: object, assumptions: tuple[str, ...] = ()) -> Part:
+def _read_part(key: str, table: object, assumptions: tuple[str, ...] = ()) -> DeviceModel:
     if isinstance(table, dict) and isinstance(table.get("like"), str):
         model, ambiguity = _built_in_name(table["like"])
         assumptions += ambiguity
@@ -186,4 +186,4 @@ def _read_part(key: str, table: object, assumptions: tuple[str, ...] = ()) -> Pa
         speed=entry.speed,
         best_matmul_share=entry.best_matmul_share,
     )
-    return Part(device, link=entry.link, network=entry.network, assumptions=assumptions)
+    return DeviceModel(device, link=entry.link, network=entry.network, assumptions=assumptions)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardwise.errors import InputError
-from shardwise.hardware.catalogue import Catalogue, Part
+from shardwise.hardware.catalogue import Catalogue, DeviceModel
 from shardwise.spec.cluster import Cluster, Link
 
 MAX_DEVICES = 65_536
@@ -35,7 +35,7 @@ def build_cluster(
     devices usually have.
     """
     assumptions: list[str] = []
-    hosts: list[list[Part]] = []
+    hosts: list[list[DeviceModel]] = []
     total = 0
     listed = not isinstance(written, str)
     for text in [written] if isinstance(written, str) else written:
@@ -59,10 +59,10 @@ def build_cluster(
 
 def _read_hosts(
     text: str, catalogue: Catalogue, room: int, assumptions: list[str], one_host: bool
-) -> list[list[Part]]:
+) -> list[list[DeviceModel]]:
     """The hosts that one text names. Terms with a count of hosts get their own; the others share hosts."""
-    hosts: list[list[Part]] = []
-    unplaced: list[Part] = []
+    hosts: list[list[DeviceModel]] = []
+    unplaced: list[DeviceModel] = []
     for term in re.split(r"\+|,\s+(?=\d+\s*[x*\u00d7])", text):
         host_count, count, name = _read_term(term, text)
         room -= (host_count or 1) * count
@@ -96,7 +96,7 @@ def _read_term(term: str, text: str) -> tuple[int | None, int, str]:
 
 
 def _within_host(
-    hosts: list[list[Part]], catalogue: Catalogue, given: str | None, assumptions: list[str]
+    hosts: list[list[DeviceModel]], catalogue: Catalogue, given: str | None, assumptions: list[str]
 ) -> Link | None:
     link = None if given is None else catalogue.link(given)
     shared = [host for host in hosts if len(host) > 1]
@@ -112,7 +112,7 @@ def _within_host(
 
 
 def _between_hosts(
-    hosts: list[list[Part]], catalogue: Catalogue, given: str | None, assumptions: list[str]
+    hosts: list[list[DeviceModel]], catalogue: Catalogue, given: str | None, assumptions: list[str]
 ) -> Link | None:
     link = None if given is None else catalogue.network(given)
     if link or len(hosts) == 1:
@@ -123,7 +123,7 @@ def _between_hosts(
     return link
 
 
-def _usual(parts: list[Part], key: str) -> list[str]:
+def _usual(parts: list[DeviceModel], key: str) -> list[str]:
     """The links or networks that the parts usually come with."""
     names = {getattr(part, key): part.device.name for part in parts}
     if None in names:
@@ -138,7 +138,7 @@ def _seconds_per_byte(link: Link) -> float:
     return link.send.seconds[-1] / link.send.wire_bytes[-1]
 
 
-def _name(hosts: list[list[Part]]) -> str:
+def _name(hosts: list[list[DeviceModel]]) -> str:
     kinds = Counter(
         "+".join(f"{count}x{name}" for name, count in Counter(part.device.name for part in host).items())
         for host in hosts

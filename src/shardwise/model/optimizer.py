@@ -12,7 +12,9 @@ from torch.optim import Optimizer
 
 from shardwise.data.tree import tensors_in
 from shardwise.errors import InputError
+from shardwise.spec.layout import axes_except
 
+_SHARDS_PARAMETERS = ("zero", *axes_except("dp", "pp"))
 _FUSABLE = (torch.optim.Adam, torch.optim.AdamW)
 _SCALARS_BESIDE_STEP = {torch.optim.NAdam: ("mu_product",), torch.optim.ASGD: ("eta", "mu")}
 
@@ -130,10 +132,10 @@ def optimizer_refusals(optimizer: Optimizer, device: torch.device) -> dict[str, 
             alone = _updates(optimizer, group, [first])[0]
         except Exception as error:
             why = f"{name} could not be tried on shards of the parameters ({error})"
-            return dict.fromkeys(("zero", "fsdp", "tp"), why)
+            return dict.fromkeys(_SHARDS_PARAMETERS, why)
         if not _same(together, alone):
             why = f"{name} looks at all parameters together, so it would update a subset of them differently"
-            return dict.fromkeys(("zero", "fsdp", "tp", "pp"), why)
+            return dict.fromkeys((*_SHARDS_PARAMETERS, "pp"), why)
         try:
             shards = _updates(optimizer, group, list(first.flatten(1).split([19, 29], dim=1)))
             elementwise = _same(torch.cat(shards), alone.flatten())
@@ -141,7 +143,7 @@ def optimizer_refusals(optimizer: Optimizer, device: torch.device) -> dict[str, 
             elementwise = False
         if not elementwise:
             why = f"{name} looks at each matrix whole, so it would update a shard of one differently"
-            refusals |= dict.fromkeys(("zero", "fsdp", "tp"), why)
+            refusals |= dict.fromkeys(_SHARDS_PARAMETERS, why)
     return refusals
 
 

@@ -1,4 +1,4 @@
-"""Every change that we make to the user's modules: parameters' data, attributes and `forward`.
+"""Swapping the data of the user's parameters, and replacing their modules' attributes and `forward`.
 
 A function that takes `undo` registers its own reversal there, so closing that `ExitStack` restores the model.
 """

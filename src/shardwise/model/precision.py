@@ -45,6 +45,10 @@ class PrecisionPolicy:
         needs_master = self.rules.fp32_masters and parameter.requires_grad and dtype in HALF_DTYPES.values()
         return torch.float32 if needs_master else dtype
 
+    def has_masters(self, model: nn.Module) -> bool:
+        """Whether forward sees only a rounded copy of some parameter that the optimizer updates."""
+        return any(self.master_dtype(each) != self.compute_dtype(each) for each in model.parameters())
+
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         if not self.rules.autocast:
             return nullcontext()

@@ -1,7 +1,8 @@
 """`Probe`: trial runs of a workload during set-up, on a device that may not hold all its parameters.
 
 A parameter that is on another device, in another dtype or on the meta device becomes a placeholder. It gets
-values on the device only while something reads it: for a block of code (`borrowed`) or a call (`lending`).
+values on the device only while something reads it: for a block of code (`materialized`), or for one call
+(`fetched_on_demand`).
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from shardwise._torch_compat import own_buffers
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.errors import InputError
 from shardwise.model.buffers import buffer_refs
-from shardwise.model.lending import lending
+from shardwise.model.on_demand import fetched_on_demand
 from shardwise.model.patching import swap_data, swap_parameters
 from shardwise.model.placeholders import lacks_values, placeholder, stand_ins_for_empty
 from shardwise.model.precision import HALF_DTYPES
@@ -37,7 +38,7 @@ class Probe:
         return Probe(self.workload.merged(), self._offloaded)
 
     @contextmanager
-    def borrowed(self, names: Iterable[str]) -> Iterator[None]:
+    def materialized(self, names: Iterable[str]) -> Iterator[None]:
         """Inside, these parameters have values on the device, for forward and backward."""
         with ExitStack() as undo:
             for parameter in map(self.workload.model.get_parameter, names):
@@ -46,9 +47,9 @@ class Probe:
                     undo.callback(self._offloaded.__setitem__, parameter, self._offloaded.pop(parameter))
             yield
 
-    def lending(self) -> AbstractContextManager[Any]:
+    def fetched_on_demand(self) -> AbstractContextManager[Any]:
         """Inside, every parameter has values for each call that reads it. For forward only."""
-        return lending(self._offloaded, self._fetch) if self._offloaded else nullcontext()
+        return fetched_on_demand(self._offloaded, self._fetch) if self._offloaded else nullcontext()
 
     @contextmanager
     def zeros_disturbed(self) -> Iterator[None]:

@@ -66,7 +66,7 @@ def apply_plan(
     structure, policy = analysis.structure, workload.policy
     _replace_empty_parameters(workload)
     undo.enter_context(workload.training_setup())
-    undo.enter_context(_frozen_in_compute_types(workload))
+    undo.enter_context(_frozen_in_compute_dtypes(workload))
 
     # 1. pp and tp: which part of which parameter this rank computes with.
     buckets = make_buckets(workload, structure, tp_plan, context)
@@ -126,7 +126,7 @@ def _storage(bucket: Bucket, context: ParallelContext, policy: PrecisionPolicy) 
 
 
 @contextmanager
-def _frozen_in_compute_types(workload: Workload) -> Iterator[None]:
+def _frozen_in_compute_dtypes(workload: Workload) -> Iterator[None]:
     """Casts the `frozen` modules. Their exact values come back at the end, unless the script wrote others."""
     policy = workload.policy
     parameters = nn.ModuleList(workload.frozen).parameters()

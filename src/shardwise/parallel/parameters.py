@@ -43,9 +43,9 @@ class Parameters:
         self.original = {name: TensorSpec.of(parameter) for name, parameter in self.by_name.items()}
         """Each parameter's shape, type and strides in the user's model."""
         self.trainable = frozenset(x.name for each in buckets if each.kind.trainable for x in each.infos)
-        self.master_types = {info.name: bucket.kind.dtype for bucket in buckets for info in bucket.infos}
-        self.compute_types = {name: workload.policy.compute_dtype(x) for name, x in self.by_name.items()}
-        self.has_masters = self.master_types != self.compute_types
+        self.master_dtypes = {info.name: bucket.kind.dtype for bucket in buckets for info in bucket.infos}
+        self.compute_dtypes = {name: workload.policy.compute_dtype(x) for name, x in self.by_name.items()}
+        self.has_masters = workload.policy.has_masters(workload.model)
         """Some parameters in the model are only rounded copies of what the optimizer updates."""
         self._context = context
         self._storages = storages
@@ -90,7 +90,7 @@ class Parameters:
         if parameter.requires_grad:
             forget_gradient_accumulator(parameter)  # A graph that the user still holds would pin its shape.
         if values is None:
-            values = placeholder(self.original[name].shape, self.compute_types[name], self._context.device)
+            values = placeholder(self.original[name].shape, self.compute_dtypes[name], self._context.device)
         set_data(parameter, values)
 
     def restore(self, full_tensor: Callable[[str], Tensor | None]) -> None:

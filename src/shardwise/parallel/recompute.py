@@ -17,7 +17,7 @@ from shardwise._torch_compat import RunningNorm, cast_source, checkpoints_divert
 from shardwise.data.rng_state import RNGState, rng_state_kept
 from shardwise.model.intercept import UnitCall
 from shardwise.parallel.context import ParallelContext
-from shardwise.spec.layout import recasts_weights
+from shardwise.spec.layout import recasts_parameters
 from shardwise.spec.structure import Structure
 
 
@@ -28,7 +28,7 @@ class Recompute:
         self._calls = structure.calls
         self._device = context.device
         self._recomputed = frozenset(context.plan.recomputed)
-        self._drops_casts = drops_casts and recasts_weights(context.layout.fsdp, context.layout.pp)
+        self._drops_casts = drops_casts and recasts_parameters(context.layout.fsdp, context.layout.pp)
 
     def run(self, call: UnitCall, call_index: int | None) -> Any:
         if call_index is not None and torch.is_grad_enabled():

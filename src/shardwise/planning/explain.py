@@ -65,7 +65,7 @@ def own_figures(problem: Problem, chosen: Priced) -> Iterator[str]:
         yield f"Recomputing {recomputed} trades time for memory: the layout {_memory_needed(chosen)}."
     if chosen.fits and layout.fsdp > 1 and not layout.reshard:
         needed = _memory_needed(chosen)
-        yield f"reshard=0 gathers the weights once a step, and keeps them: the layout {needed}."
+        yield f"reshard=0 gathers the parameters once a step, and keeps them: the layout {needed}."
 
 
 def _comparison(problem: Problem, chosen: Priced, rival: Priced) -> str:
@@ -118,7 +118,7 @@ def _traffic(problem: Problem, priced: Priced) -> Iterator[_Traffic]:
         scattered = count * tables.unit_trainable_bytes.sum() / layout.pp + parameters.root_trainable_bytes
         moved = (gathered if layout.reshard else parameters.unsharded_bytes) + scattered
         sent = routes["fsdp"].wire_bytes("all_gather", moved)
-        yield _Traffic(float(sent), "weights and gradients", routes["fsdp"])
+        yield _Traffic(float(sent), "parameters and gradients", routes["fsdp"])
     if layout.tp > 1:
         each = problem.sizes.tp_wire_bytes(routes["tp"], rows)
         yield _Traffic(count * each / layout.pp, "activations", routes["tp"])
@@ -127,7 +127,7 @@ def _traffic(problem: Problem, priced: Priced) -> Iterator[_Traffic]:
         sent = problem.sizes.entry.at(rows)[bounds[1:]] + problem.sizes.entry_gradient.at(rows)[bounds[:-1]]
         yield _Traffic(count * float(busiest(sent)), "activations", placement.pipeline_routes[1])
         tied_bytes = float(parameters.tied_bytes) / layout.fsdp
-        yield _Traffic(tied_bytes, "tied weights' gradients", placement.tied_route)
+        yield _Traffic(tied_bytes, "tied parameters' gradients", placement.tied_route)
 
 
 def _at_rate(route: Route) -> str:

@@ -12,7 +12,7 @@ from shardwise.planning.least_memory import least_memory
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
 from shardwise.spec.plan import fullest
-from shardwise.spec.profile import ByRows, Profile, Work
+from shardwise.spec.profile import ByRows, PartCost, Profile
 from shardwise.spec.quantities import counted, format_bytes
 
 _MOST_DEVICES = 4096
@@ -96,7 +96,7 @@ def _with_half_activations(profile: Profile) -> Profile:
         for segment in parameter.segments:
             copies[segment] += parameter.bytes / 2
 
-    def halved(work: Work, copied_bytes: float) -> Work:
+    def halved(work: PartCost, copied_bytes: float) -> PartCost:
         def scaled(size: ByRows) -> ByRows:
             return ByRows(size.fixed + copied_bytes, size.per_row * _HALF_PRECISION_SHARE)
 

@@ -97,7 +97,7 @@ class Priced:
             devices=len(problem.cluster.devices),
             batch_size=problem.batch_size,
             precision=problem.profile.precision,
-            weight_types=problem.profile.structure.weight_types,
+            parameter_dtypes=problem.profile.structure.parameter_dtypes,
             step_seconds=self.seconds,
             time=self.time,
             memory=self.memory,

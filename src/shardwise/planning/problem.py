@@ -18,7 +18,7 @@ from shardwise.planning.cost.ranges import Array
 from shardwise.planning.placement import Degrees, DevicePool, DeviceRole, Placement
 from shardwise.spec.cluster import Cluster, Device
 from shardwise.spec.communicators import count_communicators
-from shardwise.spec.layout import Layout, recasts_weights
+from shardwise.spec.layout import Layout, recasts_parameters
 from shardwise.spec.profile import Profile
 from shardwise.spec.rounds import rounds_per_step
 from shardwise.spec.structure import model_digest
@@ -178,7 +178,7 @@ class Problem:
         return 1 / max(float(self.compute.seconds(device, rows, 1).sum()), 1e-12)
 
     def _parameter_policy(self, degrees: Degrees, reshard: int) -> ParameterPolicy:
-        recasts = recasts_weights(degrees.fsdp, degrees.pp) and not self.profile.compiled
+        recasts = recasts_parameters(degrees.fsdp, degrees.pp) and not self.profile.compiled
         return ParameterPolicy(sharded=degrees.fsdp > 1, reshards=reshard == 1, recasts=recasts)
 
     def _recompute_mask(self, recomputed: tuple[int, ...]) -> Array:

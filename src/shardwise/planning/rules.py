@@ -35,7 +35,7 @@ def _tensor_refusal(problem: Problem, degrees: Degrees) -> str | None:
         first, second = (f"rank {rank} ({problem.cluster.devices[rank].name})" for rank in unlike)
         return (
             f"tp={tp} would join {first} and {second}, and different GPU models draw different dropout "
-            "masks and round differently, so their copies of the unsplit weights would drift apart"
+            "masks and round differently, so their copies of the unsplit parameters would drift apart"
         )
     return next(
         (f"tp={tp} cannot split the {count} {what}" for count, what in split.must_divide if count % tp), None

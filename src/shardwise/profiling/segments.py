@@ -12,7 +12,7 @@ from shardwise.model.workload import Workload
 from shardwise.profiling.counter import BoundaryTensor, CostCounter, DirectionCounts, PassCounts
 from shardwise.profiling.kernels import Kernel
 from shardwise.profiling.unit_runner import UnitRunner
-from shardwise.spec.profile import ByRows, Operator, OptimizerCost, Profile, Segment, Timings, Work
+from shardwise.spec.profile import ByRows, Operator, OptimizerCost, PartCost, Profile, Segment, Timings
 from shardwise.spec.structure import Cut, Structure
 
 
@@ -58,13 +58,13 @@ class _Fit:
         self._far_rows = max(example_rows, large.rows)
         self._directions: dict[tuple[int, int], tuple[tuple[Operator, ...], ByRows]] = {}
 
-    def work(self, small: PassCounts, large: PassCounts) -> Work:
+    def work(self, small: PassCounts, large: PassCounts) -> PartCost:
         def fit(figure: Callable[[PassCounts], int]) -> ByRows:
             return self._line(figure(small), figure(large))
 
         forward, forward_scratch = self._direction(small.forward, large.forward)
         backward, backward_scratch = self._direction(small.backward, large.backward)
-        return Work(
+        return PartCost(
             forward=forward,
             backward=backward,
             saved_bytes=fit(lambda counts: sum(storage.bytes for storage in counts.saved)),

@@ -214,7 +214,7 @@ class _Pass:
     def _run(self, batch: Any) -> None:
         workload = self._workload
         self._meter.rows = count_rows(batch)
-        with self._probe.borrowed(self._shared_parameters), self._meter.watching():
+        with self._probe.materialized(self._shared_parameters), self._meter.watching():
             hooks = torch.autograd.graph.saved_tensors_hooks(self._save, itemgetter(0))
             with intercepted(workload.units, self._around), hooks:
                 self._meter.begin(Part(0, unit=False, backward=False))
@@ -244,7 +244,7 @@ class _Pass:
     def _run_unit(self, call: UnitCall, index: int) -> Any:
         anchor = self._anchor()
         call.inputs = _detach_to_anchor(call.inputs, anchor)
-        with self._probe.borrowed(self._unit_parameters[call.name]):
+        with self._probe.materialized(self._unit_parameters[call.name]):
             self._inside_unit = True
             self._meter.begin(Part(index, unit=True, backward=False))
             result = call.run()

@@ -138,6 +138,7 @@ def _stages(plan: Plan) -> Iterator[str]:
         return
     for index, stage in enumerate(plan.stages[:_SHOWN_STAGES]):
         entry = f", {format_bytes(stage.entry_bytes)} in for each microbatch" if index else ""
-        yield f"{index}: {wording.stage_units(stage)} ({format_bytes(stage.weight_bytes)} of weights{entry})"
+        size = format_bytes(stage.weight_bytes)
+        yield f"{index}: {wording.stage_units(stage)} ({size} of parameters{entry})"
     if len(plan.stages) > _SHOWN_STAGES:
         yield f"and {len(plan.stages) - _SHOWN_STAGES} more, in --json"

@@ -14,13 +14,13 @@ from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.parallel.context import ParallelContext
 from shardwise.setup.agreement import agreed_workload
 from shardwise.setup.arguments import TrainerArguments
-from shardwise.setup.planning import Study, study_and_plan
+from shardwise.setup.planning import JobInfo, analyse_and_plan
 from shardwise.spec.plan import Plan
 
 SHOW_PLAN_VARIABLE = "SHARDWISE_SHOW_PLAN"
 
 
-def start(arguments: TrainerArguments) -> tuple[Study, ParallelContext, Engine]:
+def start(arguments: TrainerArguments) -> tuple[JobInfo, ParallelContext, Engine]:
     """Checks the arguments, analyses the model, chooses a plan, and applies it."""
     arguments.check()
     ranks = world(arguments.timeout)
@@ -35,9 +35,9 @@ def start(arguments: TrainerArguments) -> tuple[Study, ParallelContext, Engine]:
             name for name, parameter in workload.parameters.items() if has_files or parameter.is_meta
         )
         source = open_source(workload.model, arguments.init_from, seed, ranks) if from_source else None
-        study, plan = study_and_plan(arguments, workload, ranks)
+        job, plan = analyse_and_plan(arguments, workload, ranks)
         if ranks.rank == 0:
-            _announce(study, plan)
+            _announce(job, plan)
         rule = UpdateRule(
             clip_norm=arguments.clip_norm,
             scheduler=arguments.scheduler,
@@ -47,12 +47,12 @@ def start(arguments: TrainerArguments) -> tuple[Study, ParallelContext, Engine]:
         try:
             context = ParallelContext(ranks, plan, arguments.timeout)
             return (
-                study,
+                job,
                 context,
                 Engine(
-                    study.workload,
-                    study.analysis,
-                    study.tp_plan,
+                    job.workload,
+                    job.analysis,
+                    job.tp_plan,
                     context,
                     rule=rule,
                     seed=seed,
@@ -64,14 +64,14 @@ def start(arguments: TrainerArguments) -> tuple[Study, ParallelContext, Engine]:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            raise study.out_of_memory(plan, ranks.rank, "Trainer") from error
+            raise job.out_of_memory(plan, ranks.rank, "Trainer") from error
 
 
-def _announce(study: Study, plan: Plan) -> None:
+def _announce(job: JobInfo, plan: Plan) -> None:
     if os.environ.get(SHOW_PLAN_VARIABLE) == "1":
         from shardwise.report.terminal import print_plan
 
         print_plan(plan)
-    warning = study.analysis.normalization.warning
+    warning = job.analysis.normalization.warning
     if warning and plan.layout.replicas * plan.layout.microbatches > 1:
         warnings.warn(warning, ShardwiseWarning, stacklevel=4)

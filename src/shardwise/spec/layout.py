@@ -87,8 +87,13 @@ BATCH_AXES = ("dp", "fsdp")
 """The axes along which ranks get different rows of a batch, outermost first."""
 
 
-def recasts_weights(fsdp: int, pp: int) -> bool:
-    """Whether backward casts weights to 16 bits again. Keeping autocast's copies would undo the sharding."""
+def axes_except(*safe: str) -> tuple[str, ...]:
+    """For a check that rules out axes. It names those known to be safe, so a new axis starts out refused."""
+    return tuple(axis for axis in DEGREES if axis not in safe)
+
+
+def recasts_parameters(fsdp: int, pp: int) -> bool:
+    """Whether backward casts parameters to 16 bits again. Autocast's copies would undo the sharding."""
     return fsdp > 1 or pp > 1
 
 

@@ -131,14 +131,14 @@ class Plan:
     """What a step would take under `nn.DataParallel`."""
     timeline: tuple[Span, ...] = field(default=(), repr=False)
     """Empty for an alternative, and for a schedule of many thousand actions."""
-    weight_types: tuple[str, ...] = ()
+    parameter_dtypes: tuple[str, ...] = ()
     """The types that forward sees the weights in, the commonest first. Empty if they are not known."""
 
     @property
     def number_formats(self) -> str:
         """The precision, with the types that the weights really have where it does not name them."""
-        weights = f"{' and '.join(self.weight_types)} weights"
-        if self.weight_types in ((), (self.precision.partition("-")[0],)):
+        weights = f"{' and '.join(self.parameter_dtypes)} weights"
+        if self.parameter_dtypes in ((), (self.precision.partition("-")[0],)):
             return self.precision
         return weights if self.precision == "fp32" else f"{self.precision} with {weights}"
 

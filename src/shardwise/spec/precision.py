@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 Precision = Literal["fp32", "bf16", "fp16", "bf16-master", "bf16-true"]
 
 
-class Policy(NamedTuple):
+class PrecisionRules(NamedTuple):
     """The types in which a precision computes and updates."""
 
     half: Literal["bf16", "fp16"] | None
@@ -25,11 +25,11 @@ class Policy(NamedTuple):
         return self.half == "fp16"
 
 
-POLICIES: dict[Precision, Policy] = {
-    "fp32": Policy(half=None, autocast=False, fp32_masters=False),
-    "bf16": Policy(half="bf16", autocast=True, fp32_masters=True),
-    "fp16": Policy(half="fp16", autocast=True, fp32_masters=True),
-    "bf16-master": Policy(half="bf16", autocast=False, fp32_masters=True),
-    "bf16-true": Policy(half="bf16", autocast=False, fp32_masters=False),
+POLICIES: dict[Precision, PrecisionRules] = {
+    "fp32": PrecisionRules(half=None, autocast=False, fp32_masters=False),
+    "bf16": PrecisionRules(half="bf16", autocast=True, fp32_masters=True),
+    "fp16": PrecisionRules(half="fp16", autocast=True, fp32_masters=True),
+    "bf16-master": PrecisionRules(half="bf16", autocast=False, fp32_masters=True),
+    "bf16-true": PrecisionRules(half="bf16", autocast=False, fp32_masters=False),
 }
 PRECISION_CHOICES = f"{', '.join(list(POLICIES)[:-1])} or {list(POLICIES)[-1]}"

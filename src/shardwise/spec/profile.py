@@ -34,7 +34,7 @@ class Operator:
 
 
 @dataclass(frozen=True)
-class Work:
+class PartCost:
     """The counted cost of a unit's call, or of a stretch of glue."""
 
     forward: tuple[Operator, ...] = ()
@@ -64,8 +64,8 @@ class Collective:
 class Segment:
     """The costs of one call of a unit, and of the glue that follows it."""
 
-    unit: Work
-    glue: Work
+    unit: PartCost
+    glue: PartCost
     entry_bytes: ByRows
     """What crosses the cut before this segment, forwards."""
     entry_gradient_bytes: ByRows
@@ -104,7 +104,7 @@ class OptimizerCost:
 
 @dataclass(frozen=True)
 class SegmentTime:
-    """One segment's measured times, for one microbatch."""
+    """One segment's measured times, for one microbatch. The timer and the cost model rely on this order."""
 
     unit_forward_seconds: float
     unit_backward_seconds: float

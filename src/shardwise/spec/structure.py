@@ -105,7 +105,7 @@ class Structure:
     """Some layer normalises by statistics of the rows that it is given."""
     min_rows: int
     """The fewest rows that the model accepts in one call."""
-    weight_types: tuple[str, ...] = ()
+    parameter_dtypes: tuple[str, ...] = ()
     """The parameters' compute types, such as "bf16", the commonest first."""
 
 

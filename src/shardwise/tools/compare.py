@@ -38,7 +38,7 @@ class Candidates:
 
 
 @dataclass(frozen=True)
-class Trial:
+class TimedPlan:
     """The measured step times of one plan, or why it failed."""
 
     plan: Plan | None
@@ -56,7 +56,7 @@ class Trial:
     def median_seconds(self) -> float:
         return median_seconds(self.step_seconds)
 
-    def relative_to(self, other: "Trial") -> Ratio:
+    def relative_to(self, other: "TimedPlan") -> Ratio:
         """This step time over `other`'s. `nn.DataParallel` runs once, so its ratio has no interval."""
         if self.plan is None:
             return Ratio(self.median_seconds / other.median_seconds)
@@ -65,7 +65,7 @@ class Trial:
 
 def compare(
     script: str, args: Sequence[str], *, devices: int | None, top: int, steps: int, repeats: int
-) -> tuple[int, list[Trial]]:
+) -> tuple[int, list[TimedPlan]]:
     """Times the `top` plans. Returns an exit status, and a trial for each.
 
     The candidates share the script's one model, so each turn builds a trainer and closes it. A failure can
@@ -76,14 +76,14 @@ def compare(
     if not results:
         return status, []
     candidates, *outcomes = results
-    plans, turns = candidates.plans, list[Trial]()
+    plans, turns = candidates.plans, list[TimedPlan]()
     waiting = _turn_order(plans, repeats)
     while status <= BAD_INPUT:  # Higher ones are those of signals, such as Ctrl-C.
-        taken = [each for each in outcomes if isinstance(each, Trial)]
+        taken = [each for each in outcomes if isinstance(each, TimedPlan)]
         turns, waiting = turns + taken, waiting[len(taken) :]
         if status != 0 and waiting:
             failed = waiting[0]
-            turns.append(Trial(failed, failed.step_seconds, failure=_failure_message(outcomes)))
+            turns.append(TimedPlan(failed, failed.step_seconds, failure=_failure_message(outcomes)))
             waiting = [plan for plan in waiting if plan != failed]
         if not waiting:
             break
@@ -95,7 +95,7 @@ def compare(
     if candidates.on_gpus and plans[0].devices > 1:
         task = partial(time_data_parallel, devices=plans[0].devices, steps=steps)
         status, outcomes = take_over(task, script, args, devices=1)
-        trial = Trial(None, plans[0].data_parallel_seconds)
+        trial = TimedPlan(None, plans[0].data_parallel_seconds)
         trials.append(
             replace(trial, failure=_failure_message([]))
             if status
@@ -104,13 +104,13 @@ def compare(
     return (0 if fastest(trials) else FAILED), trials
 
 
-def fastest(trials: Sequence[Trial]) -> Trial | None:
+def fastest(trials: Sequence[TimedPlan]) -> TimedPlan | None:
     """The fastest of the layouts that ran. `nn.DataParallel` is only a baseline, and never wins."""
     ran = [trial for trial in trials if trial.plan and trial.step_seconds]
     return min(ran, key=lambda trial: trial.relative_to(ran[0]).value, default=None)
 
 
-def try_plans(arguments: TrainerArguments, *, plans: Sequence[Plan], steps: int) -> Iterator[Trial | str]:
+def try_plans(arguments: TrainerArguments, *, plans: Sequence[Plan], steps: int) -> Iterator[TimedPlan | str]:
     """Yields each plan's turn, or the message of the error that is about to end these ranks."""
     os.environ.pop("SHARDWISE_LAYOUT", None)
     batch = example_batch(arguments)
@@ -121,7 +121,7 @@ def try_plans(arguments: TrainerArguments, *, plans: Sequence[Plan], steps: int)
         try:
             trainer = Trainer(**vars(replace(arguments, layout=plan)))
             seconds = _time_steps(partial(trainer.step, batch), world(), steps)
-            yield Trial(plan, plan.step_seconds, (seconds,))
+            yield TimedPlan(plan, plan.step_seconds, (seconds,))
         except Exception as error:
             yield str(error) if isinstance(error, ShardwiseError) else f"{type(error).__name__}: {error}"
             raise
@@ -152,7 +152,7 @@ def _turn_order(plans: Sequence[Plan], repeats: int) -> list[Plan]:
     return list(chain.from_iterable(islice(balanced_orders(plans), repeats)))
 
 
-def _merged(turns: Sequence[Trial]) -> Trial:
+def _merged(turns: Sequence[TimedPlan]) -> TimedPlan:
     """One plan's turns as one trial. A plan that failed once has failed."""
     if turns[-1].failure:
         return turns[-1]

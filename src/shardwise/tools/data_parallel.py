@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise._torch_compat import register_replicated_parameters
 from shardwise.data.batch import count_rows, slice_rows, to_device
+from shardwise.model.patching import set_data
 from shardwise.model.workload import Workload
 from shardwise.spec.rows import split_rows
 
@@ -59,7 +60,7 @@ class DataParallelLoop:
         for module in (workload.model, *workload.frozen):
             module.to(workload.device)
             for parameter in module.parameters():
-                parameter.data = parameter.data.to(policy.master_dtype(parameter))
+                set_data(parameter, parameter.data.to(policy.master_dtype(parameter)))
         compute_dtypes = {each: policy.compute_dtype(each) for each in workload.model.parameters()}
         self._compute_dtypes = {each: dtype for each, dtype in compute_dtypes.items() if dtype != each.dtype}
         self._casts = ExitStack()
@@ -80,8 +81,10 @@ class DataParallelLoop:
         """Casts the masters before they are broadcast, and their gradients back after they are reduced."""
         masters = {parameter: parameter.data for parameter in self._compute_dtypes}
         for parameter, dtype in self._compute_dtypes.items():
-            parameter.grad, parameter.data = None, parameter.data.to(dtype)
+            parameter.grad = None
+            set_data(parameter, parameter.data.to(dtype))
         yield
         for parameter, master in masters.items():
-            gradient, parameter.grad, parameter.data = parameter.grad, None, master
+            gradient, parameter.grad = parameter.grad, None
+            set_data(parameter, master)
             parameter.grad = None if gradient is None else gradient.to(master.dtype)

@@ -14,6 +14,7 @@ from shardwise.data.batch import count_rows, slice_rows
 from shardwise.distributed.world import world
 from shardwise.errors import InputError, NoFitError
 from shardwise.model.out_of_memory import is_out_of_memory
+from shardwise.model.patching import set_data
 from shardwise.model.rng import fixed_randomness, seed_everything
 from shardwise.model.workload import Workload
 from shardwise.setup.arguments import TrainerArguments
@@ -143,7 +144,7 @@ def _reference(workload: Workload, host_seed: int = 0) -> Gradients:
     ):
         roots.zero_grad()
         for parameter in roots.parameters():
-            parameter.data = parameter.data.to(policy.compute_dtype(parameter))
+            set_data(parameter, parameter.data.to(policy.compute_dtype(parameter)))
         roots.to(workload.device)
         seed_everything(workload.device, host_seed, even_if_fixed=True)
         loss, _ = workload.run(workload.sample(count_rows(workload.example)))

@@ -5,7 +5,7 @@ from math import isfinite
 
 from shardwise.report.text import add_row, open_console, plain, print_list, table
 from shardwise.spec.quantities import counted, format_seconds
-from shardwise.tools.compare import Trial
+from shardwise.tools.compare import TimedPlan
 from shardwise.tools.verify import VerifyResult
 
 _SHOWN_PARAMETERS = 8
@@ -33,7 +33,7 @@ def print_verify_result(result: VerifyResult) -> None:
         console.print(plain(f"Same result: all {total} match, to {limit}.", "bold green"))
 
 
-def print_trials(trials: Sequence[Trial], winner: Trial | None) -> None:
+def print_trials(trials: Sequence[TimedPlan], winner: TimedPlan | None) -> None:
     console = open_console()
     rows = table(["", "Layout"], ["Predicted", "Measured", "Error", "Relative (95% interval)"])
     for trial in trials:

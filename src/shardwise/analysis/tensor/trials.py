@@ -140,7 +140,7 @@ def _repeatable(workload: Workload, trace: Trace) -> Iterator[None]:
         with (
             probing(workload) as probe,
             asserts_on_host(workload.device),
-            probe.lending(),
+            probe.fetched_on_demand(),
             fixed_randomness() if any(node.random for node in trace.nodes) else nullcontext(),
             checkpoints_diverted(unless=lambda: False),
             torch.no_grad(),

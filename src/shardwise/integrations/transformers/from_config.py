@@ -28,8 +28,13 @@ _DEFAULT_IMAGE_SIDE = 224
 _SAMPLES_PER_FRAME = 320
 """wav2vec 2.0 and its kin turn 20 ms of 16 kHz sound into one position."""
 _TASKS = (
-    *("SpeechSeq2Seq", "Seq2SeqLM", "MaskedLM", "CausalLM"),
-    *("ImageClassification", "AudioClassification", "SequenceClassification"),
+    "SpeechSeq2Seq",
+    "Seq2SeqLM",
+    "MaskedLM",
+    "CausalLM",
+    "ImageClassification",
+    "AudioClassification",
+    "SequenceClassification",
 )
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise._torch_compat import version, version_kept
+from shardwise._torch_compat import is_view, version, version_kept
 from shardwise.model.outline import Outline
 from shardwise.spec.structure import Slot
 
@@ -37,7 +37,7 @@ class Arrivals:
         tensor = sent.data
         if (
             stand_in is not None
-            and not stand_in._is_view()
+            and not is_view(stand_in)
             and not (stand_in.is_leaf and stand_in.requires_grad)
         ):
             tensor = stand_in.detach_()

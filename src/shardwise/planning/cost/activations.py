@@ -9,11 +9,11 @@ import numpy as np
 from shardwise.planning.cost.communication import Route
 from shardwise.planning.cost.ranges import Array, ByRowsArray
 from shardwise.spec.cluster import Operation
-from shardwise.spec.profile import ByRows, Profile, Work
+from shardwise.spec.profile import ByRows, PartCost, Profile
 
 
 class WorkBytes(NamedTuple):
-    """The memory of each segment's unit, or of each one's glue. `spec.profile.Work` has the meanings."""
+    """The memory of each segment's unit, or of each one's glue. `spec.profile.PartCost` has the meanings."""
 
     saved: Array
     recomputed_saved: Array
@@ -22,9 +22,9 @@ class WorkBytes(NamedTuple):
 
 
 class WorkSizes:
-    """Many `Work`s' memory at once."""
+    """Many `PartCost`s' memory at once."""
 
-    def __init__(self, works: list[Work]) -> None:
+    def __init__(self, works: list[PartCost]) -> None:
         self._sizes = ByRowsArray(
             quantity
             for work in works

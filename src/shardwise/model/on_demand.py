@@ -17,27 +17,27 @@ Fetch = Callable[[Tensor], Tensor]
 
 
 @contextmanager
-def lending(absent: Container[Tensor], fetch: Fetch) -> Iterator[None]:
+def fetched_on_demand(absent: Container[Tensor], fetch: Fetch) -> Iterator[None]:
     """Inside, an operator gets `fetch(parameter)` in place of an absent parameter.
 
     A Triton or C++ kernel reads a parameter's memory with no operator. So the parameter itself gets those
     values while its module runs, or an `autograd.Function` that was given it, or code that took its pointer.
     """
-    loans = _Loans(absent, fetch)
+    fetcher = _Fetcher(absent, fetch)
     with (
-        _ToOperators(loans),
-        _ToKernels(loans),
-        functions_intercepted(loans.around),
-        register_module_forward_pre_hook(lambda module, _: loans.begin(module.parameters(recurse=False))),
-        register_module_forward_hook(lambda *_: loans.end(), always_call=True),
+        _ToOperators(fetcher),
+        _ToKernels(fetcher),
+        functions_intercepted(fetcher.around),
+        register_module_forward_pre_hook(lambda module, _: fetcher.begin(module.parameters(recurse=False))),
+        register_module_forward_hook(lambda *_: fetcher.end(), always_call=True),
     ):
         try:
             yield
         finally:
-            loans.end_all()
+            fetcher.end_all()
 
 
-class _Loans:
+class _Fetcher:
     """Which absent parameters hold their values now, and until the end of which call."""
 
     def __init__(self, absent: Container[Tensor], fetch: Fetch) -> None:
@@ -46,7 +46,7 @@ class _Loans:
         self._placeholders: dict[Tensor, Tensor] = {}
         """The placeholder of each parameter that holds its values now."""
         self._calls: list[list[Tensor]] = [[]]
-        """What each running call was lent, the innermost last."""
+        """What each running call was given, the innermost last."""
 
     def values(self, tensor: Tensor) -> Tensor:
         return self._fetch(tensor) if self._lacks(tensor) else tensor
@@ -95,12 +95,12 @@ class _Loans:
 class _ToOperators(DispatchMode):
     """Passes values to each operator, in place of the absent parameters."""
 
-    def __init__(self, loans: _Loans) -> None:
+    def __init__(self, fetcher: _Fetcher) -> None:
         super().__init__()
-        self._loans = loans
+        self._fetcher = fetcher
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_tensors(self._loans.values, (args, kwargs or {}))
+        args, kwargs = map_tensors(self._fetcher.values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
@@ -109,13 +109,13 @@ class _ToKernels(TorchFunctionMode):
 
     _MEMORY_READS = frozenset({Tensor.data_ptr, Tensor.stride, Tensor.is_contiguous, Tensor.__dlpack__})
 
-    def __init__(self, loans: _Loans) -> None:
+    def __init__(self, fetcher: _Fetcher) -> None:
         super().__init__()
-        self._loans = loans
+        self._fetcher = fetcher
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_operator(func):  # One that is registered for all backends runs before any dispatch mode.
-            return self._loans.around(lambda: func(*args, **(kwargs or {})), (args, kwargs))
+            return self._fetcher.around(lambda: func(*args, **(kwargs or {})), (args, kwargs))
         if func in self._MEMORY_READS:
-            self._loans.add(args[:1])
+            self._fetcher.add(args[:1])
         return func(*args, **(kwargs or {}))
