@@ -18,10 +18,10 @@ def _private_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def ranks(_private_cache):
+def ranks(request, _private_cache):
     """`ranks(n, fn, *args)`: the results of `fn(*args)` on n warm ranks."""
     from tests.rank_pool import Ranks
 
-    pools = Ranks()
+    pools = Ranks(for_many_tests=len(request.session.items) > 100)
     yield pools
     pools.close()

@@ -1,12 +1,12 @@
 """Warm ranks that tests share. A rank forks in milliseconds from a server that has imported torch."""
 
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
 import pickle
 import time
-from importlib.util import find_spec
 from multiprocessing.connection import wait
 
 import cloudpickle
@@ -18,6 +18,7 @@ from shardwise.distributed.errors import PackedError
 from shardwise.distributed.network import LOOPBACK, serve_store
 from shardwise.distributed.world import DEFAULT_TIMEOUT_SECONDS, world
 from shardwise.errors import InputError, NoFitError
+from shardwise.profiling import machine
 
 ON_GPU = os.environ.get("SHARDWISE_TEST_GPU") == "1"
 KEPT_BYTES = 4 * 2**30
@@ -25,9 +26,33 @@ CALL_SECONDS = 240
 GRACE_SECONDS = 1.0
 """How long the other ranks get to report after one has failed."""
 
-_PRELOADED = ["pytest", "torch", "torch._dynamo", "shardwise.trainer", "shardwise.checkpoint.save"]
-if find_spec("transformers"):
-    _PRELOADED += ["transformers", "transformers.modeling_utils", "transformers.generation.utils"]
+_PRELOADED = [
+    *("pytest", "torch", "torch._dynamo", "shardwise.trainer"),
+    *("shardwise.checkpoint.save", "shardwise.checkpoint.load"),
+    *("transformers", "transformers.modeling_utils", "transformers.generation.utils"),
+]
+"""The fork server passes over any that is not installed."""
+_PRELOADED_FOR_MANY_TESTS = [
+    *(
+        f"transformers.models.{name}.modeling_{name}"
+        for name in ("auto", "gpt2", "llama", "bert", "t5", "vit")
+    ),
+    *("transformers.models.resnet.modeling_resnet", "diffusers.models.unets.unet_2d", "peft"),
+]
+
+
+def _reuse_link_timings():
+    """Times this pool's links once for each size of model, not for each Trainer: a tenth of a parity test."""
+    measure_links, timed = machine.measure_links, {}
+
+    @functools.wraps(measure_links)
+    def reusing(world, *, thorough, room_bytes):
+        key = world.hosts, thorough, room_bytes.bit_length()
+        if key not in timed:
+            timed[key] = measure_links(world, thorough=thorough, room_bytes=room_bytes)
+        return timed[key]
+
+    machine.measure_links = reusing
 
 
 def _serve(connection, variables):
@@ -36,6 +61,8 @@ def _serve(connection, variables):
     torch.set_num_threads(1)
     if ON_GPU:  # TF32 rounds far more coarsely than the tolerances.
         torch.backends.cudnn.allow_tf32, torch.backends.cudnn.deterministic = False, True
+    else:
+        _reuse_link_timings()
     world()
     baseline = dict(os.environ)
     while True:
@@ -79,7 +106,6 @@ class Pool:
     def __init__(self, size):
         self.is_reusable = True
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
         self._store = serve_store(LOOPBACK, 0, CALL_SECONDS)
         self._connections, self._processes = [], []
         for rank in range(size):
@@ -154,7 +180,8 @@ class Ranks:
     the same `InputError` or `NoFitError`.
     """
 
-    def __init__(self):
+    def __init__(self, *, for_many_tests=True):
+        multiprocessing.set_forkserver_preload(_PRELOADED + _PRELOADED_FOR_MANY_TESTS * for_many_tests)
         self._pools = {}
 
     def __call__(self, size, fn, *args, **kwargs):

@@ -1,13 +1,20 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from shardwise.distributed.world import World, world
 from shardwise.hardware.cluster_file import write_cluster
 from shardwise.hardware.read import read_cluster
+from shardwise.profiling import links, machine
 from shardwise.profiling.capacity import cgroup_free_bytes
-from shardwise.profiling.machine import measure_cluster
 from tests.profiling import jobs
+
+
+def measure_cluster(*args, **options):
+    """Without the link timings that the warm ranks keep from one test to the next."""
+    with mock.patch.object(machine, "measure_links", links.measure_links):
+        return machine.measure_cluster(*args, **options)
 
 
 def _measure_for_a_tiny_model(hosts, speeds=None):
@@ -45,12 +52,12 @@ def test_speeds_reach_the_devices_and_a_tiny_model_times_only_small_messages(ran
 
 
 def test_links_are_measured_afresh_unless_the_model_was_not_timed(ranks):
-    def links():
+    def within_host():
         profile, _ = jobs.measure(*jobs.arguments(jobs.case_of(jobs.Stack)), world=world())
         profiles = (profile, profile, *[replace(profile, timings=None)] * 2)
         return [measure_cluster(world(), profile=each).within_host for each in profiles]
 
-    first, second, untimed, untimed_again = ranks(2, links)[0]
+    first, second, untimed, untimed_again = ranks(2, within_host)[0]
     assert first != second != untimed == untimed_again
 
 
