@@ -11,28 +11,32 @@ demo: $(VENV)/installed
 test: lint
 	$(BIN)/pytest
 
-# What runs on CUDA and NCCL: the tests that need them, and a selection of the parity tests.
+# Simulated GPUs are slow, so they get the tests that need a GPU and a selection of the parity tests.
 PARITY := tests/engine/test_parity.py
 PRECISION := tests/engine/test_precision.py
 RESUME := tests/checkpoint/test_resume.py
-GPU_TESTS := tests/gpu \
+GPU_TESTS := tests/gpu tests/analysis/test_full_precision.py tests/model/test_lending.py \
+	tests/engine/test_masters.py tests/engine/test_randomness.py \
+	tests/parallel/test_fsdp.py tests/parallel/test_patches.py
+REAL_GPU_TESTS := $(GPU_TESTS) tests/test_trainer.py $(PARITY) $(PRECISION) $(RESUME) \
+	tests/engine/test_inference.py tests/engine/test_losses.py \
+	tests/parallel/test_recast.py tests/parallel/test_tensor.py
+SIMULATED_GPU_TESTS := $(GPU_TESTS) \
 	$(PARITY)::test_core_models $(PARITY)::test_settings $(PARITY)::test_pairs_of_axes \
 	--deselect "$(PARITY)::test_core_models[3-" --deselect "$(PARITY)::test_core_models[4-" \
 	$(PRECISION)::test_half_precision $(PRECISION)::test_compile \
 	$(PRECISION)::test_an_overflow_on_one_rank_skips_the_update_on_all \
 	tests/engine/test_inference.py::test_every_use_of_the_model_equals_one_process \
-	tests/engine/test_randomness.py \
-	tests/engine/test_masters.py tests/parallel/test_fsdp.py \
 	$(RESUME)::test_a_run_resumed_under_its_own_plan_repeats_bit_for_bit \
 	$(RESUME)::test_a_run_that_moves_from_layout_to_layout_matches_one_plain_process
 
 test-gpu: $(VENV)/installed
 	@if $(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; then \
 		echo "Testing on real GPUs. A test that needs more than there are is skipped."; \
-		SHARDWISE_TEST_GPU=1 $(BIN)/python -m pytest $(GPU_TESTS) $(OPTIONS); \
+		SHARDWISE_TEST_GPU=1 $(BIN)/python -m pytest $(REAL_GPU_TESTS) $(OPTIONS); \
 	else \
 		echo "torch sees no GPU. Testing on 4 simulated ones."; \
-		SIM_GPUS=4 tests/simulated_gpu/run $(BIN)/python -m pytest $(GPU_TESTS) $(OPTIONS); \
+		SIM_GPUS=4 tests/simulated_gpu/run $(BIN)/python -m pytest $(SIMULATED_GPU_TESTS) $(OPTIONS); \
 	fi
 
 # It takes the machine's own Python and torch, and installs nothing.
