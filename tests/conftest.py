@@ -1,7 +1,12 @@
+import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
+
+from tests.quick_imports import sitecustomize
+from tests.sweeps import mark_corners
 
 # Set before torch is imported, here and in the fork server.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -10,6 +15,15 @@ if "simgpu" in sys.modules:
 if os.environ.get("SHARDWISE_TEST_GPU") != "1":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     collect_ignore = ["gpu"]
+    # Only here, because the simulated GPUs need a sitecustomize of their own.
+    sys.path.append(str(Path(sitecustomize.__file__).parent))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sys.path[-1]]))
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects by the marks.
+def pytest_collection_modifyitems(items):
+    mark_corners(items)
+    gc.freeze()  # Collections then skip all that the tests' modules imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -33,6 +33,7 @@ def test_a_weight_that_other_code_uses_stays_whole_and_is_noted(block):
     assert any("other code also uses its weight" in note for note in tp_plan.summary.notes)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["GPT-2", "Llama", "Qwen3", "Gemma", "Phi-3", "Falcon", "BERT", "ViT"])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_attention_and_mlp_run_on_a_share(name, precision):

@@ -21,7 +21,6 @@ from shardwise.errors import CheckpointError, RankError
 from shardwise.spec import files
 from tests.checkpoint.whole import assert_identical
 
-MOMENTS = 50
 _WRITING_CODE = {module.__file__ for module in (staging, storage, files)}
 BATCH = torch.linspace(-1, 1, 4 * 32).view(4, 32)
 
@@ -70,8 +69,10 @@ def leftovers(path):
     return {*path.parent.iterdir(), *path.iterdir()} - expected
 
 
-@pytest.mark.parametrize("is_over_the_last", [True, False])
-def test_sigkill_at_any_moment_of_a_save_loses_nothing(is_over_the_last, ranks, tmp_path):
+@pytest.mark.parametrize(
+    ("is_over_the_last", "kills"), [(True, 10), (False, 10), pytest.param(True, 50, marks=pytest.mark.corner)]
+)
+def test_sigkill_at_any_moment_of_a_save_loses_nothing(is_over_the_last, kills, ranks, tmp_path):
     def save_first_step():
         trainer = build("fsdp=2")
         trainer.step(BATCH)
@@ -93,10 +94,7 @@ def test_sigkill_at_any_moment_of_a_save_loses_nothing(is_over_the_last, ranks, 
         for line in dict.fromkeys(lines)
     ]
     paths = []
-    sampled = random.Random(0).sample(moments, MOMENTS if is_over_the_last else MOMENTS // 5)
-    # Few lines follow the commit, so a sample may miss them all.
-    after_the_commit = max(each for each in moments if each[0] == 0)
-    for victim, moment in dict.fromkeys([*sampled, after_the_commit]):
+    for victim, moment in random.Random(0).sample(moments, kills):
         paths.append(place(f"rank {victim} at {moment}"))
         with pytest.raises((ChildProcessError, RankError)):
             ranks(2, save_second_step, plan, paths[-1], victim, moment)

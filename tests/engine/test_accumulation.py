@@ -87,6 +87,7 @@ def check(name, layout, precision="fp32", tolerance=2e-5, between=lambda trainer
         assert_same_update(trainer.state_dict(), weights_of(plain), start, tolerance * len(ROWS))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_accumulating_equals_one_process(ranks, layout, name):
@@ -100,6 +101,7 @@ def test_accumulating_on_four_ranks(ranks, layout):
     ranks(4, check, "tied", layout)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["single,microbatches=1", "dp=2,zero=1", "fsdp=2"])
 @pytest.mark.parametrize(
     ("precision", "dtype"),

@@ -83,6 +83,7 @@ def check(layout, loss=token_loss, batch=sequences, **options):
     return check_parity(lambda: case(loss=loss, batch=batch), layout, **options).notes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", SPLIT)
 @pytest.mark.parametrize("loss", [summed, class_weighted, masked_by_hand, looped_over_rows])
 def test_the_count_is_found_by_itself(ranks, layout, loss):
@@ -136,6 +137,7 @@ def test_coupling_behind_a_gate_that_starts_at_zero_is_found(ranks):
         ranks(2, check_parity, lambda: case(Gated), "dp=2")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", SPLIT)
 @pytest.mark.parametrize("labelled_rows", [2, 7])
 def test_a_term_that_the_example_lacks_adds_up_or_stops_the_step(ranks, layout, labelled_rows):

@@ -68,6 +68,7 @@ def test_pairs_of_axes(ranks, layout):
     ranks(4, lambda: check_parity(ARCHITECTURES["GPT-2"], layout, **options) and None)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["DirectParameters", "FrozenAndUnused", "SometimesUsed", "UNet"])
 @pytest.mark.parametrize("layout", ["single,microbatches=2", "dp=2,zero=1", "fsdp=2"])
 def test_awkward_models_that_come_in_bf16(ranks, name, layout):
@@ -139,6 +140,7 @@ def test_gathered_lends_the_masters_and_keeps_what_is_written(ranks, layout):
     ranks(2, silence_the_head)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("restore", [True, False])
 @pytest.mark.parametrize("precision", ["bf16-master", "bf16-true"])
 def test_close_gives_back_the_users_types_and_an_optimizer_that_goes_on(ranks, precision, restore):

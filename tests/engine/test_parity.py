@@ -35,6 +35,7 @@ def sampled(layouts, names, count):
     return [(layout, name) for layout in layouts for name in generator.sample(names, count)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CORE)
 @pytest.mark.parametrize(
     ("size", "layout"), [(2, "auto"), (2, "dp=2"), (2, "pp=2,microbatches=3"), (3, "pp=3"), (4, "dp=2,pp=2")]
@@ -43,12 +44,14 @@ def test_core_models(ranks, size, layout, name):
     assert len(set(ranks(size, check, name, layout))) == 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", AWKWARD)
 @pytest.mark.parametrize("layout", ["dp=2", "fsdp=2,microbatches=2", "pp=2,microbatches=3"])
 def test_awkward_models(ranks, layout, name):
     ranks(2, check, name, layout)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("layout", "name"), sampled(["dp=2,zero=1", "fsdp=2", "pp=2", "tp=2"], sorted(ARCHITECTURES), 2)
 )

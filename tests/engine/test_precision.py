@@ -23,6 +23,7 @@ HALF_TOLERANCES = dict.fromkeys(("bf16", "bf16-master", "bf16-true"), 4 * torch.
 """A slice's products are rounded to 16 bits before they are summed, and the whole batch's after."""
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", [*LAYOUTS, "dp=2,zero=1"])
 @pytest.mark.parametrize("precision", HALF_TOLERANCES)
 @pytest.mark.parametrize("name", ["Llama", "Mixtral"])
@@ -106,6 +107,7 @@ def test_a_frozen_teacher_is_in_eval_mode_and_is_not_saved(ranks, layout):
     ranks(2, distil)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.filterwarnings("ignore::shardwise.ShardwiseWarning")

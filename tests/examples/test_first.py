@@ -29,6 +29,7 @@ def printed_losses(text):
     return re.findall(r"loss (\S+)", text)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("data_parallel", [False, True])
 @pytest.mark.parametrize("layout", ["single", "dp=2", "pp=2"])
 def test_every_layout_prints_the_ten_losses_of_plain_torch(ranks, layout, data_parallel):

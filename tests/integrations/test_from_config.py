@@ -25,6 +25,7 @@ def folder_with(tmp_path, content):
     return str(tmp_path)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["GPT-2", "RoBERTa", "T5", "ViT", "ResNet", "Whisper", "wav2vec 2.0"])
 def test_a_configuration_gives_an_empty_model_of_its_class_that_can_be_profiled(tmp_path, name):
     original = ARCHITECTURES[name]().model

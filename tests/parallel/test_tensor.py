@@ -80,11 +80,13 @@ def assert_same_gradients(build, precision="fp32", after_split=None):
         assert error < tolerance, name
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name != "ResNet"])
 def test_every_family_gets_the_gradients_of_one_process(ranks, name):
     ranks(2, assert_same_gradients, ARCHITECTURES[name])
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["GPT-2", "Gemma", "BERT", "T5", "nn.Transformer"])
 def test_four_ranks_take_uneven_shares(ranks, name):
     ranks(4, assert_same_gradients, ARCHITECTURES[name])

@@ -71,6 +71,7 @@ def every_plan(problem):
                     yield price(problem, candidate, (0, *cuts, problem.segments))
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("seed", [*range(16), 53, 58])
 def test_the_search_finds_the_fastest_that_fits(seed):
     generator = random.Random(seed)

@@ -14,6 +14,7 @@ from tests.profiling import jobs
 from tests.profiling.jobs import arguments, case_of, measure, virtual_clock
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_saved_bytes_match_a_plain_forward_at_a_size_that_was_not_counted(name):
     case = ARCHITECTURES[name]()
