@@ -1,12 +1,16 @@
 """The `shardwise` command, run inside the test's process. Its ranks are real."""
 
 import shlex
+import subprocess
 import sys
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 
 from shardwise.cli.main import main
+from shardwise.launch import workers
+from tests.cli.forked import ForkedProcess
 
 
 class Outcome(NamedTuple):
@@ -18,6 +22,12 @@ class Outcome(NamedTuple):
         """One message, no traceback and no other output."""
         once = self.err.lower().count("error: ") == 1 and "Traceback" not in self.err
         return (self.status, self.out) == (status, "") and once and message in self.err
+
+
+@pytest.fixture
+def forked_ranks(ranks, monkeypatch):
+    """Forks the command's ranks from the server behind `ranks`, for a test that is not about their start."""
+    monkeypatch.setattr(workers, "subprocess", SimpleNamespace(**vars(subprocess) | {"Popen": ForkedProcess}))
 
 
 @pytest.fixture

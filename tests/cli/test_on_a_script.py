@@ -36,6 +36,7 @@ shardwise.Trainer.step = failing_step
 
 
 @pytest.mark.parametrize(("fault", "status"), [("", 0), (WRONG_ON_RANK_1, 1)], ids=["right", "wrong"])
+@pytest.mark.usefixtures("forked_ranks")
 def test_verify_passes_dropout_and_catches_a_planted_fault(shardwise_command, fault, status):
     Path("job.py").write_text(SCRIPT.format(fault=fault))
     outcome = shardwise_command("verify --devices 2 --layout dp=2 job.py")
@@ -47,6 +48,7 @@ def test_verify_passes_dropout_and_catches_a_planted_fault(shardwise_command, fa
     assert ("Mismatch: 1 of 6 gradients" if fault else "Same result: all 6 gradients") in outcome.out
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_compare_reports_a_candidate_that_fails_and_saves_the_fastest_of_the_rest(shardwise_command):
     Path("job.py").write_text(SCRIPT.format(fault=FAILS_UNDER_ONE_LAYOUT))
     outcome = shardwise_command("compare --devices 2 --top 3 --repeats 2 -o best.json job.py")
@@ -58,6 +60,7 @@ def test_compare_reports_a_candidate_that_fails_and_saves_the_fastest_of_the_res
     assert layout["dp"] * layout["fsdp"] * layout["tp"] * layout["pp"] == 2
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_compare_repeats_also_a_lone_candidate(shardwise_command):
     Path("job.py").write_text(SCRIPT.format(fault=""))
     outcome = shardwise_command("compare --devices 1 --top 1 --repeats 3 --steps 1 job.py")
@@ -65,6 +68,7 @@ def test_compare_repeats_also_a_lone_candidate(shardwise_command):
     assert outcome.err.count("timing ") == 3
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_a_plan_made_on_a_probed_cluster_file_runs(shardwise_command):
     assert shardwise_command("probe --devices 2 -o here.toml").status == 0
     planned = shardwise_command(f"plan --cluster here.toml --layout pp=2 --json -o plan.json {FIRST}")

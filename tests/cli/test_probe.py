@@ -1,6 +1,9 @@
+import pytest
+
 from shardwise.hardware.read import read_cluster
 
 
+@pytest.mark.usefixtures("forked_ranks")
 def test_the_devices_and_their_link_are_shown_and_saved(shardwise_command):
     status, out, _ = shardwise_command("probe --devices 2 -o cluster.toml")
     assert status == 0

@@ -32,7 +32,7 @@ def test_torchrun():
     check(json.loads(out), devices=2)
 
 
-@pytest.mark.parametrize("under_srun", [False, True])
+@pytest.mark.parametrize("under_srun", [pytest.param(False, marks=pytest.mark.corner), True])
 def test_spawn(monkeypatch, under_srun):
     one_task = {"JOB_ID": 7, "STEP_ID": 0, "STEP_NUM_TASKS": 1, "STEP_NUM_NODES": 1}
     one_task |= {"STEP_NODELIST": "localhost", "PROCID": 0, "NODEID": 0, "LOCALID": 0}

@@ -44,6 +44,7 @@ def whole_blocks(model):
     return sum(not is_placeholder(block.up.weight) for block in model.blocks)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_class", [TwoViews, MoreLoopsLater])
 @pytest.mark.parametrize(
     ("size", "layout"),

@@ -134,6 +134,7 @@ def test_the_models_own_checkpointing_works(ranks):
     ranks(2, assert_same_gradients, build)
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("name", ["Llama", "OLMo 2", "nn.TransformerEncoder"])
 def test_a_split_block_compiles_as_one_graph(ranks, name):
     def compile_blocks(model):

@@ -19,6 +19,7 @@ def used_real_values(profile):
     return any("looks at values" in note for note in profile.notes)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", ["GPT-2", "Llama", "BERT", "BART", "ViT", "ResNet", "Hand-written GPT"])
 def test_matrix_flops_match_torchs_own_count(name):
     case = ARCHITECTURES[name]()
