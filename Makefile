@@ -1,15 +1,23 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+WORKERS ?= 2
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-gpu gpu-report lint wheel bench
+.PHONY: demo test test-sweeps test-gpu gpu-report lint wheel bench
 
 demo: $(VENV)/installed
 	$(BIN)/shardwise run --devices 2 $(if $(LAYOUT),--layout "$(LAYOUT)") examples/demo.py $(if $(TEXT),--text "$(TEXT)")
 
+# Python may have been told to write no bytecode, and then each process of a test would compile the source.
+PYTEST = $(BIN)/python -m compileall -q src && $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
+
 test: lint
-	$(BIN)/pytest
+	$(PYTEST) -m "not corner" $(OPTIONS)
+
+# The cases of the wide sweeps that `make test` leaves out. tests/sweeps.py says which.
+test-sweeps: $(VENV)/installed
+	$(PYTEST) -m corner $(OPTIONS)
 
 # Simulated GPUs are slow, so they get the tests that need a GPU and a selection of the parity tests.
 PARITY := tests/engine/test_parity.py
@@ -17,7 +25,7 @@ PRECISION := tests/engine/test_precision.py
 RESUME := tests/checkpoint/test_resume.py
 GPU_TESTS := tests/gpu tests/analysis/test_full_precision.py tests/model/test_lending.py \
 	tests/engine/test_masters.py tests/engine/test_randomness.py \
-	tests/parallel/test_fsdp.py tests/parallel/test_patches.py
+	tests/parallel/test_fsdp.py tests/parallel/test_patches.py tests/setup/test_timing.py
 REAL_GPU_TESTS := $(GPU_TESTS) tests/test_trainer.py $(PARITY) $(PRECISION) $(RESUME) \
 	tests/engine/test_inference.py tests/engine/test_losses.py \
 	tests/parallel/test_recast.py tests/parallel/test_tensor.py
