@@ -33,7 +33,7 @@ _SAVINGS = (0.2, 0.05)
 
 
 @dataclass
-class JobInfo:
+class ProfiledJob:
     """All that set-up found out about a job, from which any layout can be planned.
 
     All ranks hold the same, but only rank 0's analysis has its trace.
@@ -100,7 +100,7 @@ def measured_profile(arguments: TrainerArguments) -> tuple[Profile, Cluster]:
     arguments.check()
     ranks = world(arguments.timeout)
     workload = agreed_workload(arguments, ranks)
-    job = _examine(arguments, workload, ranks, tp_degree=2 if ranks.size > 1 else 1, timed=True)
+    job = _profile_job(arguments, workload, ranks, tp_degree=2 if ranks.size > 1 else 1, timed=True)
     return job.profile, job.cluster
 
 
@@ -108,20 +108,22 @@ def choose_plan(arguments: TrainerArguments) -> Plan:
     """The plan that a Trainer with these arguments would follow. All ranks call it."""
     arguments.check()
     ranks = world(arguments.timeout)
-    return analyse_and_plan(arguments, agreed_workload(arguments, ranks), ranks)[1]
+    return profile_and_plan(arguments, agreed_workload(arguments, ranks), ranks)[1]
 
 
-def analyse_and_plan(arguments: TrainerArguments, workload: Workload, ranks: World) -> tuple[JobInfo, Plan]:
+def profile_and_plan(
+    arguments: TrainerArguments, workload: Workload, ranks: World
+) -> tuple[ProfiledJob, Plan]:
     """Profiles the job, and plans the layout that it asks for. All ranks call it, and get the same plan."""
     layout = os.environ.get(LAYOUT_VARIABLE) or arguments.layout
     request = ranks.run_on_rank0("Trainer", lambda: read_layout(layout))
     layout = request if isinstance(request, Plan) else layout
     degree = _tp_degree(request) if ranks.size > 1 else 1
-    examine = partial(_examine, arguments, workload, ranks, timed=needs_timing(request))
-    job = examine(tp_degree=degree)
+    profile_job = partial(_profile_job, arguments, workload, ranks, timed=needs_timing(request))
+    job = profile_job(tp_degree=degree)
     chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(job, layout))
     if degree is None and chosen.layout.tp > 1:  # Only now is it worth checking tp's numbers.
-        job = examine(tp_degree=chosen.layout.tp, earlier=job)
+        job = profile_job(tp_degree=chosen.layout.tp, earlier=job)
         chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(job, layout))
     job.analysis = replace(job.analysis, trace=None)
     return job, chosen
@@ -144,16 +146,16 @@ def _tp_degree(request: LayoutRequest | Plan) -> int | None:
     return request.layout.tp if isinstance(request, Plan) else request.fixed.get("tp")
 
 
-def _examine(
+def _profile_job(
     arguments: TrainerArguments,
     workload: Workload,
     ranks: World,
     *,
     tp_degree: int | None,
     timed: bool,
-    earlier: JobInfo | None = None,
-) -> JobInfo:
-    """Analyses and profiles the job, reusing what still holds of an `earlier` job.
+    earlier: ProfiledJob | None = None,
+) -> ProfiledJob:
+    """Analyses and profiles the job, reusing what still holds of an `earlier` result.
 
     The tensor-parallel plan is checked numerically at `tp_degree`. With None it is found but not checked,
     and with 1 it is not looked for.
@@ -180,10 +182,10 @@ def _examine(
         )
     profile = replace(profile, keeps_average=arguments.ema is not None, compiled=arguments.compile)
     cluster = measure_cluster(ranks, speeds=speeds, profile=profile)
-    return JobInfo(arguments, analysed.applied_to(workload), analysed, tp_plan, profile, cluster)
+    return ProfiledJob(arguments, analysed.applied_to(workload), analysed, tp_plan, profile, cluster)
 
 
-def _rehearsed_plan(job: JobInfo, layout: str | os.PathLike[str] | Plan) -> Plan:
+def _rehearsed_plan(job: ProfiledJob, layout: str | os.PathLike[str] | Plan) -> Plan:
     """A plan that fits, and whose pipeline stages give the plain model's loss in a trial run.
 
     A cut that fails the trial is ruled out in `job.profile`, and the planner chooses again without it.
@@ -200,7 +202,7 @@ def _rehearsed_plan(job: JobInfo, layout: str | os.PathLike[str] | Plan) -> Plan
         job.profile = replace(job.profile, structure=replace(structure, cuts=tuple(cuts)))
 
 
-def _too_large(job: JobInfo, chosen: Plan) -> NoFitError:
+def _too_large(job: ProfiledJob, chosen: Plan) -> NoFitError:
     fullest = max(chosen.memory, key=lambda device: device.peak_bytes - device.limit_bytes)
     try:
         remedy = f"Use layout='auto', which finds that {job.plan('auto').layout} fits."

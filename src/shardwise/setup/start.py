@@ -14,13 +14,13 @@ from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.parallel.context import ParallelContext
 from shardwise.setup.agreement import agreed_workload
 from shardwise.setup.arguments import TrainerArguments
-from shardwise.setup.planning import JobInfo, analyse_and_plan
+from shardwise.setup.planning import ProfiledJob, profile_and_plan
 from shardwise.spec.plan import Plan
 
 SHOW_PLAN_VARIABLE = "SHARDWISE_SHOW_PLAN"
 
 
-def start(arguments: TrainerArguments) -> tuple[JobInfo, ParallelContext, Engine]:
+def start(arguments: TrainerArguments) -> tuple[ProfiledJob, ParallelContext, Engine]:
     """Checks the arguments, analyses the model, chooses a plan, and applies it."""
     arguments.check()
     ranks = world(arguments.timeout)
@@ -35,7 +35,7 @@ def start(arguments: TrainerArguments) -> tuple[JobInfo, ParallelContext, Engine
             name for name, parameter in workload.parameters.items() if has_files or parameter.is_meta
         )
         source = open_source(workload.model, arguments.init_from, seed, ranks) if from_source else None
-        job, plan = analyse_and_plan(arguments, workload, ranks)
+        job, plan = profile_and_plan(arguments, workload, ranks)
         if ranks.rank == 0:
             _announce(job, plan)
         rule = UpdateRule(
@@ -67,7 +67,7 @@ def start(arguments: TrainerArguments) -> tuple[JobInfo, ParallelContext, Engine
             raise job.out_of_memory(plan, ranks.rank, "Trainer") from error
 
 
-def _announce(job: JobInfo, plan: Plan) -> None:
+def _announce(job: ProfiledJob, plan: Plan) -> None:
     if os.environ.get(SHOW_PLAN_VARIABLE) == "1":
         from shardwise.report.terminal import print_plan
 
