@@ -70,7 +70,8 @@ def leftovers(path):
 
 
 @pytest.mark.parametrize(
-    ("is_over_the_last", "kills"), [(True, 10), (False, 10), pytest.param(True, 50, marks=pytest.mark.corner)]
+    ("is_over_the_last", "kills"),
+    [(True, 3), (False, 3), *(pytest.param(*x, marks=pytest.mark.corner) for x in [(True, 50), (False, 10)])],
 )
 def test_sigkill_at_any_moment_of_a_save_loses_nothing(is_over_the_last, kills, ranks, tmp_path):
     def save_first_step():
@@ -93,8 +94,10 @@ def test_sigkill_at_any_moment_of_a_save_loses_nothing(is_over_the_last, kills, 
         for rank, lines in enumerate(ranks(2, save_second_step, plan, place("counted")))
         for line in dict.fromkeys(lines)
     ]
+    # Rank 0's first line comes before the new checkpoint is in place, and its last line after.
+    first, *_, last = (each for each in moments if each[0] == 0)
     paths = []
-    for victim, moment in random.Random(0).sample(moments, kills):
+    for victim, moment in dict.fromkeys([first, last, *random.Random(0).sample(moments, kills)]):
         paths.append(place(f"rank {victim} at {moment}"))
         with pytest.raises((ChildProcessError, RankError)):
             ranks(2, save_second_step, plan, paths[-1], victim, moment)
