@@ -39,7 +39,7 @@ shardwise.Trainer.step = failing_step
 @pytest.mark.usefixtures("forked_ranks")
 def test_verify_passes_dropout_and_catches_a_planted_fault(shardwise_command, fault, status):
     Path("job.py").write_text(SCRIPT.format(fault=fault))
-    outcome = shardwise_command("verify --devices 2 --layout dp=2 job.py")
+    outcome = shardwise_command("verify --devices 2 --layout dp=2,zero=0,microbatches=1 job.py")
     assert outcome.status == status, outcome.err
     assert "dp=2 against one device" in outcome.out
     errors = dict(re.findall(r"(\d\.(?:weight|bias)) +(\S+)", outcome.out))

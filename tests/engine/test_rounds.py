@@ -18,15 +18,15 @@ def loss(model, batch):
 def sources_in_a_step(layout, local):
     """The ranks that this one hears from, in order."""
     model, batch = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), torch.randn(6, 4)
-    expected, exchange, sources = loss(model, batch)[0].item(), world()._exchange, []
-    receive = exchange._receive
+    expected, collectives, sources = loss(model, batch)[0].item(), world()._collectives, []
+    receive = collectives._recv
     with shardwise.Trainer(model, sgd(model), loss, batch, layout=layout) as trainer:
         share = batch.chunk(trainer.replicas)[trainer.replica] if local else batch
-        exchange._receive = lambda source, timeout: sources.append(source) or receive(source, timeout)
+        collectives._recv = lambda source, timeout: sources.append(source) or receive(source, timeout)
         try:
             result = trainer.step(share, local=local)
         finally:
-            del exchange._receive
+            del collectives._recv
     assert list(result.metrics.values()) == pytest.approx([expected + x for x in range(METRICS)])
     return sources, trainer.plan.layout.devices
 
