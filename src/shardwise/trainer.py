@@ -147,7 +147,7 @@ class Trainer:
             return engine.gradients(batch)
 
     def batches(self, loader: Loader) -> Iterator[Share]:
-        """One epoch, in which each replica reads only its rows. For `step`, `evaluate` and `predict`."""
+        """One epoch, in which each replica reads only its rows. For any call that takes a batch."""
         if not isinstance(loader, Loader):
             raise InputError(
                 f"batches takes a shardwise.Loader, not a {type(loader).__name__}. Build one on the same "

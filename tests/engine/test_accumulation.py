@@ -2,6 +2,7 @@
 
 import copy
 import math
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -213,3 +214,67 @@ def test_ranks_that_disagree_on_when_to_update_get_an_error(ranks):
         trainer.close(restore=False)
 
     ranks(2, disagree)
+
+
+def twice(items):
+    return torch.stack([*items, *(item + 1 for item in items)])
+
+
+@pytest.mark.parametrize(
+    "collate", [twice, lambda items: torch.stack([x for x in items if x[0] != 0] or items)]
+)
+@pytest.mark.parametrize("layout", ["single,microbatches=1", "single,microbatches=2", "dp=2,microbatches=2"])
+def test_a_collate_function_may_change_the_number_of_rows(ranks, layout, collate):
+    def train():
+        rows, model = torch.randn(12, 8), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2))
+        rows[1, 0] = 0
+        plain = copy.deepcopy(model).to(shardwise.device())
+        start, loader = weights_of(plain), shardwise.Loader(rows, 6, collate_fn=collate)
+
+        def loss(model, x):
+            return model(x).square().mean()
+
+        losses, _ = plain_update(plain, sgd(plain), loss, [collate(list(x)) for x in rows.split(6)], "fp32")
+        with shardwise.Trainer(
+            model, sgd(model), loss, loader, layout=layout, clip_norm=CLIP_NORM
+        ) as trainer:
+            found = [trainer.backward(share).loss for share in trainer.batches(loader)]
+            trainer.update()
+        assert found == pytest.approx(losses, rel=2e-5)
+        assert_same_update(weights_of(model), weights_of(plain), start, 2e-5)
+
+    ranks(2, train)
+
+
+@pytest.mark.parametrize("layout", ["single,microbatches=1", "dp=2,zero=0", "fsdp=2"])
+def test_a_backward_outside_the_trainer_is_refused(ranks, layout):
+    def train():
+        model = AWKWARD["Stack"]().model
+        trainer, batch = trainer_of(layout, model)
+        with trainer:
+            trainer.backward(batch)
+            model.head.weight.square().sum().backward()
+            with pytest.raises(InputError, match="outside the trainer"):
+                trainer.update()
+            assert not trainer.update().skipped
+
+    ranks(2, train)
+
+
+@pytest.mark.parametrize("layout", ["single,microbatches=1", "dp=2,microbatches=2"])
+def test_what_update_reports_does_not_depend_on_the_layout(ranks, layout):
+    def loss(model, batch):
+        logits, labels = model(batch["x"], other=batch["other"]).flatten(0, 1), batch["labels"].flatten()
+        mean = nn.functional.cross_entropy(logits, labels, reduction="sum") / (labels >= 0).sum().clamp(min=1)
+        return mean, {"same": mean.detach()}
+
+    def train():
+        trainer, batch = trainer_of(layout, loss=loss)
+        with trainer, warnings.catch_warnings(action="ignore", category=ShardwiseWarning):
+            losses = [trainer.backward(AWKWARD["Stack"]().batch(rows, rows)).loss for rows in (7, 1, 5)]
+            assert trainer.update().metrics == {"same": pytest.approx(sum(losses) / 3, rel=1e-5)}
+            trainer.backward(batch | {"labels": torch.full_like(batch["labels"], -100)})
+            alone = trainer.backward(batch).loss
+            assert trainer.update().loss == alone
+
+    ranks(2, train)

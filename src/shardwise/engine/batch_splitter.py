@@ -45,7 +45,7 @@ class _Agreement(NamedTuple):
     checksum_sum: int
     """The sum of `BatchSplitter.weighted_checksum`."""
     replicas_by_rows: dict[int, int]
-    """Of local batches: a bit for each replica that has so many rows."""
+    """Unless the batch is global: a bit for each replica that has so many rows."""
 
     @property
     def is_agreed(self) -> bool:
@@ -127,11 +127,8 @@ class BatchSplitter:
         def contribute() -> tuple[_Agreement, Any]:
             mine.append(summarise())
             summary, on_device = mine[0]
-            rows = (
-                {summary.rows: 1 << context.replica}
-                if summary.kind == "local" and not context.is_idle
-                else {}
-            )
+            own_rows = _own_rows(batch, summary)
+            rows = {} if own_rows is None or context.is_idle else {own_rows: 1 << context.replica}
             agreement = _Agreement(summary[:2], self.weighted_checksum(summary), rows)
             return agreement, job and job[0](self._local_batch(label, batch, summary, on_device, agreement))
 
@@ -168,10 +165,11 @@ class BatchSplitter:
         self, label: str, batch: Any, summary: _BatchSummary, on_device: Tensor | None, agreement: _Agreement
     ) -> LocalBatch:
         context = self._context
-        if summary.kind == "local":
+        if agreement.replicas_by_rows:
             rows = _rows_by_replica(frozenset(agreement.replicas_by_rows.items()), context.layout.replicas)
-        elif isinstance(batch, Share):
-            batch, rows = batch.batch, batch.rows_by_replica
+            batch = batch.batch if isinstance(batch, Share) else batch
+        elif isinstance(batch, Share):  # An idle rank, which has not yet heard from the others.
+            rows = batch.rows_by_replica
         else:
             rows = self._split(summary.rows)
             batch = rows_of_part(batch, rows, context.replica)
@@ -213,6 +211,13 @@ class BatchSplitter:
                     "batches with local=True. Choose the share, and seed its augmentation, by "
                     "trainer.replica and trainer.replicas, not by rank. Or use shardwise.Loader."
                 )
+
+
+def _own_rows(batch: Any, summary: _BatchSummary) -> int | None:
+    """The rows of a batch that only this replica has. A `collate_fn` may give more or fewer than it took."""
+    if isinstance(batch, Share):
+        return 0 if batch.batch is None else count_rows(batch.batch)
+    return summary.rows if summary.kind == "local" else None
 
 
 def rows_of_part(batch: Any, rows: Sequence[int], part: int) -> Any:

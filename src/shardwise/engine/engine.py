@@ -1,9 +1,13 @@
 """The engine: everything that one rank does with a model under a plan. All ranks make the same calls."""
 
+import operator
+import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
 from math import isfinite, nan
 from typing import Any
 
@@ -15,7 +19,6 @@ from shardwise.engine.batch_splitter import BatchSplitter
 from shardwise.engine.forward_backward import BatchResult, ForwardBackward
 from shardwise.engine.full_model import FullModel
 from shardwise.engine.inference import Inference, OfBatch
-from shardwise.engine.metrics import LossTotals
 from shardwise.engine.optimizer import ShardedOptimizer, UpdateRule, check_no_step_hooks
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.progress import FIRST_LOSS_SCALE, Progress
@@ -30,22 +33,35 @@ from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.ddp import LocalGradients
 from shardwise.parallel.full_tensor import ShardedTensors
 
+_NOTHING_COUNTS = "the batch holds nothing that counts, as when every label is ignored"
+
 
 @dataclass
 class _Batches:
     """What the batches of one update add up to."""
 
     gradients: LocalGradients = field(default_factory=LocalGradients)
-    loss: float = 0.0
-    totals: LossTotals = field(default_factory=LossTotals)
-    used: int = 0
-    has_finite_loss: bool = False
+    results: list[BatchResult] = field(default_factory=list)
 
-    def add(self, result: BatchResult) -> None:
-        self.loss += result.loss
-        self.totals = LossTotals.total((self.totals, result.totals))
-        self.used |= result.used
-        self.has_finite_loss |= isfinite(result.loss) and result.totals.count != 0
+    @property
+    def counted_losses(self) -> list[float]:
+        return [result.loss for result in self.results if result.totals.count]
+
+    @property
+    def loss(self) -> float:
+        return sum(self.counted_losses) if self.counted_losses else self.results[0].loss
+
+    @property
+    def used(self) -> int:
+        return reduce(operator.or_, (result.used for result in self.results))
+
+    def metrics(self) -> dict[str, float]:
+        """Each batch weighs the same: its count is in rows or in tokens, depending on the layout."""
+        values: dict[str, list[float]] = defaultdict(list)
+        for result in self.results:
+            for name, value in result.totals.mean_metrics().items():
+                values[name].append(value)
+        return {name: sum(each) / len(each) for name, each in values.items()}
 
 
 class Engine:
@@ -104,28 +120,29 @@ class Engine:
             self.backward(batch, local=local)
             return self.update()
         with self._forward_backward.reduced("step", batch, local=local) as result:
-            batches = _Batches()
-            batches.add(result)
             self.progress.attempts += 1
-            outcome = self._update(batches, result.scale, result.norm)
+            outcome = self._update(_Batches(results=[result]), result.scale, result.norm)
         _mark_trained(batch)
         return outcome
 
     def backward(self, batch: Any, *, local: bool) -> StepResult:
-        earlier, self._pending = self._pending, None
+        earlier = self._pending
         batches = earlier or _Batches()
         try:
             result, batches.gradients = self._forward_backward.accumulate(
                 "backward", batch, batches.gradients, local=local
             )
         except BaseException as error:
+            self._pending = None
             if earlier is not None:  # Under some layouts, this batch is already mixed in with them.
                 error.add_note("The gradients of the earlier backward calls since the last update are lost.")
             raise
-        batches.add(result)
+        batches.results.append(result)
         self._pending = batches
         self.progress.attempts += 1
         _mark_trained(batch)
+        if not result.totals.count:
+            self._warn(f"Batch {self.progress.attempts} adds no gradient, because {_NOTHING_COUNTS}.")
         return StepResult(result.loss, result.totals.mean_metrics(), grad_norm=nan, skipped=False)
 
     def update(self) -> StepResult:
@@ -138,7 +155,7 @@ class Engine:
         batches, self._pending = self._pending, None
         assert batches is not None
         with self._forward_backward.reduced_from("update", batches.gradients, batches.used) as norm:
-            return self._update(batches, 1.0, norm if batches.totals.count else nan)
+            return self._update(batches, 1.0, norm if batches.counted_losses else nan)
 
     def gradients(self, batch: Any) -> dict[str, Tensor | None]:
         while True:
@@ -192,17 +209,17 @@ class Engine:
 
     def close(self, *, restore: bool) -> None:
         """Without `restore` it waits for no other rank, and parameters that are not full here become NaN."""
-        if not restore:
+        loses_gradients = self._pending is not None and sys.exception() is None
+        if restore:
+            full_model = self._full_model("close")
+            full_model.check_room_for_optimizer(self._optimizer.primary_state_bytes())
+            with self._context.in_collectives():
+                self._close(full_model)
+        else:
             self._close(None)
-            return
-        full_model = self._full_model("close")
-        full_model.check_room_for_optimizer(self._optimizer.primary_state_bytes())
-        had_gradients = self._pending is not None
-        with self._context.in_collectives():
-            self._close(full_model)
-        if had_gradients and self._context.world.rank == 0:
+        if loses_gradients:
             message = "The trainer was closed between backward and update, so those batches made no update."
-            warnings.warn(message, ShardwiseWarning, stacklevel=4)
+            self._warn(message, stacklevel=5)
 
     def _close(self, full_model: FullModel | None) -> None:
         self._pending = None
@@ -217,31 +234,30 @@ class Engine:
 
     def _update(self, batches: _Batches, scale: float, norm: float) -> StepResult:
         """The optimizer's gradients times `scale` are those of the batches, and have this norm."""
-        progress, count = self.progress, batches.totals.count
-        skipped = not (batches.has_finite_loss and isfinite(norm))
+        progress, losses = self.progress, batches.counted_losses
+        skipped = not (any(map(isfinite, losses)) and isfinite(norm))
+        is_overflow = isfinite(batches.loss) and (progress.loss_scale or 1) > 1  # Routine in fp16.
         if not skipped:
             with self._context.in_collectives():
                 self._optimizer.step(scale, norm)
             progress.steps += 1
-        elif self._context.world.rank == 0 and not (
-            isfinite(batches.loss) and (progress.loss_scale or 1) > 1
-        ):
+        elif not is_overflow:
             what = "a gradient" if isfinite(batches.loss) else "the loss"
-            why = (
-                f"{what} is not finite"
-                if count
-                else "the batch holds nothing that counts, as when every label is ignored"
-            )
-            message = f"Batch {progress.attempts} made no update, on any rank, because {why}."
-            warnings.warn(message, ShardwiseWarning, stacklevel=4)
-        if count:
+            why = f"{what} is not finite" if losses else _NOTHING_COUNTS
+            self._warn(f"Batch {progress.attempts} made no update, on any rank, because {why}.", stacklevel=5)
+        if losses:
             progress.adjust_scale(overflowed=not isfinite(norm))
-        return StepResult(batches.loss, batches.totals.mean_metrics(), grad_norm=norm, skipped=skipped)
+        return StepResult(batches.loss, batches.metrics(), grad_norm=norm, skipped=skipped)
 
     def _check_unchanged(self) -> None:
         self._optimizer.check_unchanged()
         self._patches.check()
         self._parameters.check_unchanged()
+        self._forward_backward.check_no_other_gradients(is_accumulating=self._pending is not None)
+
+    def _warn(self, message: str, *, stacklevel: int = 4) -> None:
+        if self._context.world.rank == 0:
+            warnings.warn(message, ShardwiseWarning, stacklevel=stacklevel)
 
     def _full_gradients(self, scale: float) -> dict[str, Tensor | None]:
         gradients = ((shard, shard.tensor.grad) for shard in self._optimizer.shards)

@@ -30,6 +30,9 @@ from shardwise.parallel.pipeline.executor import Microbatch, Task
 from shardwise.parallel.slice_loss import count_before_forward
 from shardwise.spec.quantities import format_bytes
 
+_KNOWN_COUNTS = ("rows", "sum")
+"""The normalizations whose count is known before any forward."""
+
 
 class BatchResult(NamedTuple):
     """What forward and backward found for a global batch. Equal on every rank."""
@@ -100,7 +103,7 @@ class ForwardBackward:
         self._planned_bytes = batch_bytes(model.workload.example) * model.context.plan.shares[0]
         self._largest_bytes = self._planned_bytes
         self._split = lru_cache(self._work_out_split)
-        self._has_run = False
+        self._has_run = self._has_warned = False
 
     @contextmanager
     def reduced(self, label: str, batch: Any, *, local: bool) -> Iterator[BatchResult]:
@@ -116,6 +119,8 @@ class ForwardBackward:
         self, label: str, batch: Any, earlier: LocalGradients, *, local: bool
     ) -> tuple[BatchResult, LocalGradients]:
         """Adds the batch's gradients to `earlier`, which is used up. Nothing is summed over `dp`."""
+        if earlier.tensors:
+            self._warn_if_no_room_for(earlier.nbytes)
         try:
             result = self._run(label, batch, local, partial(self._run_rank, earlier=earlier))
             gradients = self._reducer.take()
@@ -139,6 +144,18 @@ class ForwardBackward:
             yield sqrt(squared_norm)
         finally:
             self._reducer.clear()
+
+    def check_no_other_gradients(self, *, is_accumulating: bool) -> None:
+        """Raises if the script has run a backward of its own, unless its gradients simply add to ours."""
+        is_rescaled = self._progress.loss_scale is not None or (
+            self._context.layout.microbatches > 1 and self._normalization.by not in _KNOWN_COUNTS
+        )
+        if (is_accumulating or is_rescaled or self._reducer.communicates) and self._reducer.has_gradients():
+            self._reducer.clear()
+            raise InputError(
+                "The parameters have gradients from a backward outside the trainer, which it would lose or "
+                "count wrongly, so they were discarded. Add that term to what `loss` returns."
+            )
 
     def _run(
         self, label: str, batch: Any, local: bool, run_rank: Callable[[LocalBatch], _Report]
@@ -185,7 +202,7 @@ class ForwardBackward:
         if self._parameters.needs_sync:
             self._parameters.sync()
         split = self._split(mine.rows_by_replica)
-        if earlier is not None and earlier.tensors and split.normalization.by in ("rows", "sum"):
+        if earlier is not None and earlier.tensors and split.normalization.by in _KNOWN_COUNTS:
             # The count is known already, so backward can add in place. Otherwise it needs a second buffer.
             earlier.scale(1 / self._scale(split, sum(mine.rows_by_replica)))
             reducer.put(earlier)
@@ -259,6 +276,18 @@ class ForwardBackward:
     def _checked_mode(self) -> bool:
         self._check()
         return self._workload.model.training
+
+    def _warn_if_no_room_for(self, gradient_bytes: int) -> None:
+        device = self._context.plan.memory[self._context.coordinate.pp]
+        if device.peak_bytes + gradient_bytes > device.limit_bytes and not self._has_warned:
+            self._has_warned = True
+            if self._context.replica == self._context.coordinate.tp == 0:
+                warnings.warn(
+                    f"Accumulating keeps {format_bytes(gradient_bytes)} of gradients that the plan may have "
+                    "no room for. If memory runs out, lower memory_limit by that much to get a leaner plan.",
+                    ShardwiseWarning,
+                    stacklevel=5,
+                )
 
     def _warn_if_too_large(self, mine: LocalBatch) -> None:
         if self._context.world.rank > 0 or (size := batch_bytes(mine.batch)) <= self._largest_bytes:

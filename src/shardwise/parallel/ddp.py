@@ -27,6 +27,10 @@ class LocalGradients:
     used: int = 0
     """A bit for each parameter that has had a gradient on this rank, at `ParamInfo.index`."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values() if not tensor.is_sparse)
+
     def scale(self, factor: float) -> None:
         if factor != 1:
             scale_all(list(self.tensors.values()), factor)
@@ -84,6 +88,9 @@ class BucketGradient:
         if self.is_reduced:
             return self._used
         return sum(1 << info.index for info, each in self._optimized.items() if each.grad is not None)
+
+    def has_gradients(self) -> bool:
+        return bool(self._filled) or any(info.parameter.grad is not None for info in self.bucket.infos)
 
     def parts_for_norm(self) -> list[Tensor]:
         """Over all ranks, these cover each element of the summed gradient once."""
@@ -226,6 +233,13 @@ class Reducer:
 
     def used(self) -> int:
         return sum(gradient.used() for gradient in self._gradients)
+
+    def has_gradients(self) -> bool:
+        return any(gradient.has_gradients() for gradient in self._gradients)
+
+    @property
+    def communicates(self) -> bool:
+        return bool(self._reduced)
 
     def norm(self) -> Tensor | float:
         """The norm of this rank's part of the summed gradients."""
