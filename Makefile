@@ -27,7 +27,7 @@ GPU_TESTS := tests/gpu tests/analysis/test_full_precision.py tests/model/test_le
 	tests/engine/test_masters.py tests/engine/test_randomness.py \
 	tests/parallel/test_fsdp.py tests/parallel/test_patches.py tests/setup/test_timing.py
 REAL_GPU_TESTS := $(GPU_TESTS) tests/test_trainer.py $(PARITY) $(PRECISION) $(RESUME) \
-	tests/engine/test_inference.py tests/engine/test_losses.py \
+	tests/engine/test_inference.py tests/engine/test_losses.py tests/engine/test_accumulation.py \
 	tests/parallel/test_recast.py tests/parallel/test_tensor.py
 SIMULATED_GPU_TESTS := $(GPU_TESTS) \
 	$(PARITY)::test_core_models $(PARITY)::test_settings $(PARITY)::test_pairs_of_axes \
@@ -35,6 +35,7 @@ SIMULATED_GPU_TESTS := $(GPU_TESTS) \
 	$(PRECISION)::test_half_precision $(PRECISION)::test_compile \
 	$(PRECISION)::test_an_overflow_on_one_rank_skips_the_update_on_all \
 	tests/engine/test_inference.py::test_every_use_of_the_model_equals_one_process \
+	tests/engine/test_accumulation.py::test_accumulating_in_16_bits \
 	$(RESUME)::test_a_run_resumed_under_its_own_plan_repeats_bit_for_bit \
 	$(RESUME)::test_a_run_that_moves_from_layout_to_layout_matches_one_plain_process
 

@@ -10,6 +10,8 @@ from tests.sweeps import mark_corners
 
 # Set before torch is imported, here and in the fork server.
 os.environ["OMP_NUM_THREADS"] = "1"
+if hasattr(os, "SCHED_BATCH"):  # With more ranks than cores, gloo's threads keep pre-empting each other.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 if "simgpu" in sys.modules:
     os.environ["SHARDWISE_TEST_GPU"] = "1"
 if os.environ.get("SHARDWISE_TEST_GPU") != "1":

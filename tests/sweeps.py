@@ -1,7 +1,8 @@
 """Which cases of a wide sweep `make test` runs. `make test-sweeps` runs the others.
 
 A test marked `sweep` keeps enough cases to use each value of each of its parameters once. One marked
-`sweep(every=n)`, a long list of like cases, keeps every nth. All other cases get the mark `corner`.
+`sweep(every=n)`, a long list of like cases, keeps every nth. All other cases get the mark `corner`, which
+the slowest end-to-end tests also carry.
 """
 
 from collections import defaultdict

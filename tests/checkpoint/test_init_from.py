@@ -25,6 +25,7 @@ def plain_step(case):
     torch.optim.SGD(case.model.parameters(), 0.1).step()
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("name", "layout"),
     [*(("GPT-2", layout) for layout in LAYOUTS), ("T5", "pp=2"), ("Mixtral", "fsdp=2"), ("ResNet", "auto")],

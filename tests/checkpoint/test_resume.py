@@ -12,6 +12,7 @@ from tests.checkpoint.job import BATCH_SIZE, EPOCH_STEPS, Job, PlainJob
 from tests.checkpoint.whole import assert_identical
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("layout", "stop"),
     [("single", 2), ("dp=2", EPOCH_STEPS), ("fsdp=2", 3), ("pp=2", 5), ("tp=2", 1), ("dp=2,zero=1", 6)],

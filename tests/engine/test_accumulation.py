@@ -95,6 +95,7 @@ def test_accumulating_equals_one_process(ranks, layout, name):
     ranks(2, check, name, layout)
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize(
     "layout", ["dp=2,fsdp=2", "dp=2,pp=2,zero=1,microbatches=2,schedule=gpipe", "fsdp=2,tp=2", "fsdp=3"]
 )

@@ -64,6 +64,7 @@ def check_evaluate_and_predict(case, trainer, plain):
     assert case.model.training
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(("size", "layout"), LAYOUTS)
 def test_every_use_of_the_model_equals_one_process(ranks, size, layout):
     def use():

@@ -46,6 +46,7 @@ def test_on_one_device_every_bit_is_that_of_a_plain_loop(ranks, precision):
     ranks(1, train)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_steps_too_small_for_bf16_add_up_in_the_masters(ranks, layout):
     def decay_only(model):
@@ -62,6 +63,7 @@ def test_steps_too_small_for_bf16_add_up_in_the_masters(ranks, layout):
         torch.testing.assert_close(weight, torch.full_like(weight, (1 - 1e-4) ** 5))
 
 
+@pytest.mark.sweep(every=3)
 @pytest.mark.parametrize("layout", ["dp=2,fsdp=2,zero=1", "dp=2,tp=2,zero=1", "fsdp=2,pp=2,microbatches=2"])
 def test_pairs_of_axes(ranks, layout):
     options = {"precision": "bf16-master", "tolerance": TOLERANCE}
@@ -76,6 +78,7 @@ def test_awkward_models_that_come_in_bf16(ranks, name, layout):
     ranks(2, lambda: check_parity(AWKWARD[name], layout, **options) and None)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("saved", "loaded"),
     [

@@ -59,6 +59,7 @@ def test_a_sample_of_the_other_families(ranks, layout, name):
     ranks(2, check, name, layout)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("layout", "name"),
     sampled(
@@ -73,6 +74,7 @@ def test_settings(ranks, layout, name):
     ranks(2, check, name, layout)
 
 
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize(
     ("layout", "name"),
     sampled(
@@ -87,6 +89,7 @@ def test_pairs_of_axes(ranks, layout, name):
     ranks(4, check, name, layout)
 
 
+@pytest.mark.corner
 def test_three_axes_on_eight_ranks(ranks):
     ranks(8, check, "GPT-2", "fsdp=2,tp=2,pp=2,microbatches=2")
     ranks.discard(8)

@@ -32,6 +32,7 @@ def test_half_precision(ranks, name, layout, precision):
     ranks(2, lambda: check_parity(ARCHITECTURES[name], layout, **options) and None)
 
 
+@pytest.mark.corner
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_compile(ranks, layout):
     def compiled_graphs():
@@ -78,6 +79,7 @@ def with_lora():
     return Case(get_peft_model(base.model, adapters), loss, base.batch)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_lora(ranks, layout):
     (memory, *_), _ = ranks(2, lambda: check_parity(with_lora, layout, dtype=torch.float64).memory)

@@ -64,6 +64,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.corner
 def test_text_classification_that_is_killed_ends_with_the_losses_of_an_unbroken_run(ranks, tmp_path):
     from transformers import AutoModelForSequenceClassification
 
@@ -116,6 +117,7 @@ def test_image_classification_learns_and_moves_its_schedule_once_an_epoch(ranks,
     assert (tmp_path / "model.safetensors").exists()
 
 
+@pytest.mark.corner
 def test_diffusion_learns_and_samples_from_its_average(ranks, tmp_path):
     from diffusers import UNet2DModel
     from PIL import Image

@@ -105,6 +105,7 @@ def test_experts_are_counted_for_the_tokens_that_they_get():
     assert jobs.counted_flops(many, 1) - jobs.counted_flops(few, 1) == 6 * blocks * tokens * expert_items
 
 
+@pytest.mark.corner
 def test_a_model_far_larger_than_memory_runs_one_block_of_each_kind():
     width, runs = 2**14, []
     with shardwise.empty_weights():

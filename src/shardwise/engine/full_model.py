@@ -52,7 +52,7 @@ class FullModel:
     def tensors_on_rank0(self) -> Iterator[tuple[str, Tensor]]:
         """Parameters and buffers, one at a time. The other ranks get none, but must run it to its end."""
         for name, dtype in self._parameters.master_dtypes.items():
-            if (full := self._tensors.full_tensor(name, _RANK0)) is not None:
+            if (full := self._tensors.full_tensor(name, _RANK0, slow=True)) is not None:
                 yield name, full.to("cpu", dtype)
             del full
         if self._context.world.rank == 0:

@@ -22,8 +22,8 @@ class _RemoteShard(NamedTuple):
 class ShardedTensors:
     """Named tensors whose shards lie on any ranks. All ranks build it, and ask for the same ones in order.
 
-    A collective's timeout runs from when it is queued. So the ranks meet on the host before each tensor, and
-    none queues its part while another is still writing the last one to a disk.
+    A collective's timeout runs from when it is queued. So on GPUs, and wherever a rank may be slow between
+    tensors, the ranks meet on the host before each one.
     """
 
     def __init__(self, label: str, context: ParallelContext, shards: Iterable[LocalShard]) -> None:
@@ -42,8 +42,13 @@ class ShardedTensors:
     def names(self) -> list[str]:
         return list(self._shards)
 
-    def full_tensor(self, name: str, ranks: range, *, last_use: bool = False) -> Tensor | None:
-        """The tensor on `ranks`, and None on the others. A rank that holds all of it gets no copy."""
+    def full_tensor(
+        self, name: str, ranks: range, *, last_use: bool = False, slow: bool = False
+    ) -> Tensor | None:
+        """The tensor on `ranks`, and None on the others. A rank that holds all of it gets no copy.
+
+        `last_use` lets go of this rank's shard. `slow` says that a rank may still be writing the last one.
+        """
         context, mine = self._context, (self._local.pop if last_use else self._local.get)(name, None)
         is_wanted = context.world.rank in ranks
         full = mine.tensor.detach() if mine is not None and mine.spec.is_whole else None
@@ -54,7 +59,8 @@ class ShardedTensors:
         own = mine.tensor.detach().to(context.device).contiguous() if mine and mine.primary else None
         if context.device.type == "cuda":
             torch.cuda.synchronize(context.device)
-        context.world.barrier(f"{self._label} (to gather a tensor)")
+        if slow or context.device.type == "cuda":
+            context.world.barrier(f"{self._label} (to gather a tensor)")
         for shard in (shard for shard in self._shards[name] if shard.primary):
             if own is not None and shard.rank == context.world.rank:
                 part = own
