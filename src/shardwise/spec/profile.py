@@ -103,6 +103,28 @@ class OptimizerCost:
 
 
 @dataclass(frozen=True)
+class Mixing:
+    """What it costs to split the batch of a loss that is not one sum or mean over rows.
+
+    Replicas alone take the whole-batch route. With microbatches, or with replicas of a pipeline, the model
+    runs a forward without gradients first.
+    """
+
+    where: Literal["counts", "outputs", "inside"]
+    """Rows meet only in means over different counts, or in the model's outputs, or before its last unit."""
+    why: str
+    """As in "rows meet in mm at train.py:12"."""
+    exchanges: int = 0
+    """The collectives among the replicas in one forward and backward on the whole-batch route."""
+    gathered_bytes: ByRows = ByRows()
+    """What they gather, by the rows of the global batch. Each replica keeps it until backward."""
+    unsplit_calls: frozenset[int] = frozenset()
+    """The calls of units that each replica runs on the whole batch."""
+    output_bytes: ByRows = ByRows()
+    """With "outputs": what the first forward keeps for the loss, by the rows of a replica."""
+
+
+@dataclass(frozen=True)
 class SegmentTime:
     """One segment's measured times, for one microbatch. The timer and the cost model rely on this order."""
 
@@ -153,3 +175,5 @@ class Profile:
     """What every plan for this model should tell the user."""
     timings: Timings | None = None
     """None if the profile was only counted."""
+    mixing: Mixing | None = None
+    """None if the losses of a batch's slices simply add up."""
