@@ -254,6 +254,12 @@ def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
     return module._modules.get("_orig_mod")
 
 
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+"""The dicts in which a module keeps what is registered with it."""
+MODULE_HOOKS = tuple(name for name in vars(torch.nn.Module()) if "hook" in name)
+"""The attributes in which a module keeps its hooks."""
+
+
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
     """The live dict of the buffers that a module registered itself."""
     return module._buffers
