@@ -1,7 +1,7 @@
 """The planner's shortcuts, against trying everything on small, seeded cases."""
 
 import random
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import combinations, product
 
 import numpy as np
@@ -17,6 +17,7 @@ from shardwise.planning.pricing import price
 from shardwise.planning.rules import refusal
 from shardwise.spec.layout import DEGREES, SCHEDULES
 from shardwise.spec.mesh import AXES
+from shardwise.spec.profile import ByRows, Mixing
 from tests.planning.profiles import counted, cpus, link, random_layers
 
 
@@ -66,16 +67,24 @@ def every_plan(problem):
                     recompute=recompute,
                     reshard=reshard,
                 )
+                if refusal(problem, asdict(layout)):
+                    continue
                 candidate = problem.candidate(layout, placement, stages)
                 for cuts in combinations(range(1, problem.segments), stages - 1):
                     yield price(problem, candidate, (0, *cuts, problem.segments))
 
 
 @pytest.mark.sweep(every=2)
-@pytest.mark.parametrize("seed", [*range(16), 53, 58])
-def test_the_search_finds_the_fastest_that_fits(seed):
+@pytest.mark.parametrize(
+    ("seed", "where"),
+    [*product([*range(16), 53, 58], [None]), *enumerate(["counts", "outputs", "inside"] * 3)],
+)
+def test_the_search_finds_the_fastest_that_fits(seed, where):
     generator = random.Random(seed)
     profile = counted(random_layers(generator, generator.randint(3, 5)), generator.randint(2, 6))
+    if where:
+        size, unsplit = ByRows(per_row=2**20), frozenset({1} if where == "inside" else ())
+        profile = replace(profile, mixing=Mixing(where, "rows meet", 3, size, unsplit, size))
     speeds = [generator.choice((1, 1, 1, 0.5)) for _ in range(generator.randint(2, 4))]
     cluster = cpus(speeds, link(10 ** generator.uniform(8, 10.5)))
     limit_bytes = int(

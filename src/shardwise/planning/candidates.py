@@ -67,7 +67,7 @@ def microbatch_choices(problem: Problem, rows: int, fixed: Mapping[str, Any]) ->
     """Counts of microbatches for a replica with `rows`, ascending."""
     if "microbatches" in fixed:
         return [fixed["microbatches"]]
-    if "microbatches" in problem.profile.refusals:
+    if not problem.allows_microbatches:
         return [1]
     most = min(max(1, rows // problem.min_rows), MAX_COUNT)
     by_size = (ceil(rows / size) for size in _counts(rows))

@@ -11,6 +11,7 @@ import numpy as np
 from shardwise.planning import candidates
 from shardwise.planning.cost import constants
 from shardwise.planning.cost.memory import model_state_bytes, optimizer_state_ratio, zero_degree
+from shardwise.planning.cost.mixing import MixingCosts
 from shardwise.planning.cost.parameters import ParameterBytes
 from shardwise.planning.cost.update import UpdateCosts
 from shardwise.planning.placement import Degrees, Placement, degree_keys
@@ -174,6 +175,18 @@ class _MicrobatchEstimate:
         return float(placement.pipeline_routes[1].seconds("send", np.partition(entries, pp - 2)[pp - 2]))
 
     @cached_property
+    def forward_seconds(self) -> float:
+        """An average stage's compute in a forward, on the fastest device."""
+        placement = self._placement
+        passes = (
+            self._problem.passes(
+                placement, role, microbatches=self.count, recomputed=(), reshard=self._reshard
+            )
+            for role in placement.roles
+        )
+        return min(each.forward_compute.total for each in passes) / placement.degrees.pp
+
+    @cached_property
     def _plain_seconds(self) -> float:
         return self._balanced_seconds(())
 
@@ -235,6 +248,7 @@ class RecomputeSweep:
         self._live_microbatches = live_microbatches(layout.schedule, layout.pp, microbatch.count, pp_rank=0)
         self._resident_bytes = step.resident_bytes + step.unsharded_bytes * (1 - layout.reshard)
         self._keeps_gradients = microbatch.count > 1 or layout.replicas > 1
+        self._role = max(placement.roles, key=lambda each: each.rows)
         self.best = self._best()
 
     def candidate(self, recompute: float) -> Candidate:
@@ -272,13 +286,22 @@ class RecomputeSweep:
         seconds = max(count + (pp - 1) / stages_per_rank, pp + (count - 1) / stages_per_rank) * each
         accumulating = step.first_accumulate_seconds + (count - 1) * step.later_accumulate_seconds
         seconds += accumulating + step.tail_seconds
-        return seconds + max(step.reduce_seconds - each, step.least_reduce_seconds)
+        mixing = self._mixing(recompute)
+        if mixing.forwards_twice:
+            seconds += (count + pp - 1) * microbatch.forward_seconds
+        hidden = each * mixing.overlaps_reduction
+        return seconds + mixing.seconds + max(step.reduce_seconds - hidden, step.least_reduce_seconds)
+
+    def _mixing(self, recompute: float) -> MixingCosts:
+        recomputed = self._problem.recomputed_blocks(recompute, pipelined=self.layout.pp > 1)
+        return self._problem.mixing_costs(self.layout, self._placement, self._role, recomputed)
 
     def _fullness(self, recompute: float) -> float:
         """Resident state, gradients and live activations, on pp rank 0, which keeps the most activations."""
         step, saved = self._step, self._microbatch.saved_bytes(recompute)
         gradients = step.gradient_bytes if self._keeps_gradients else 0.0
         activations = max(self._live_microbatches * saved, saved + self._microbatch.transient_bytes)
+        activations += self._mixing(recompute).kept_bytes
         return (self._resident_bytes + max(gradients + activations, step.gradient_bytes)) / step.budget_bytes
 
     def _fits_with_uneven_stages(self, recompute: float) -> bool:

@@ -12,6 +12,7 @@ from shardwise.planning.cost.ranges import Array
 from shardwise.planning.estimates import TIE_MARGIN
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
+from shardwise.spec.batch_route import batch_route
 from shardwise.spec.plan import fullest
 from shardwise.spec.precision import POLICIES
 from shardwise.spec.quantities import counted, format_bytes, format_seconds
@@ -119,6 +120,10 @@ def _traffic(problem: Problem, priced: Priced) -> Iterator[_Traffic]:
         moved = (gathered if layout.reshard else parameters.unsharded_bytes) + scattered
         sent = routes["fsdp"].wire_bytes("all_gather", moved)
         yield _Traffic(float(sent), "parameters and gradients", routes["fsdp"])
+    if (mixing := problem.profile.mixing) and mixing.where != "counts" and layout.replicas > 1:
+        with_gradients = np.array(2 * mixing.gathered_bytes.at(problem.batch_size))
+        sent = placement.replica_route.wire_bytes("all_gather", with_gradients)
+        yield _Traffic(float(sent), "rows for the loss", placement.replica_route)
     if layout.tp > 1:
         each = problem.sizes.tp_wire_bytes(routes["tp"], rows)
         yield _Traffic(count * each / layout.pp, "activations", routes["tp"])
@@ -149,6 +154,7 @@ def notes(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[st
         half = POLICIES[profile.precision].half
         other = "fp16" if half == "bf16" else "fp32"
         yield f'{name} lacks {half}, so it is priced at its fp32 rate. Use precision="{other}".'
+    yield from _note_on_route(problem, chosen)
     yield from _notes_on_rows(problem, chosen)
     yield from profile.notes
     if layout.tp > 1:
@@ -163,6 +169,32 @@ def notes(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[st
         yield f"{idle:,} of {len(problem.cluster.devices):,} devices {'is' if idle == 1 else 'are'} idle."
     yield from _note_on_all_cores(problem, chosen, others)
     yield from problem.cluster.assumptions
+
+
+def _note_on_route(problem: Problem, chosen: Priced) -> Iterator[str]:
+    """How the layout keeps one device's result although rows meet."""
+    mixing = problem.profile.mixing
+    route = batch_route(mixing, chosen.layout)
+    if mixing is None or route == "slices":
+        return
+    if route == "counted_slices":
+        how = "Each step first runs a forward without gradients, to find each term's count in the batch"
+    elif route == "cached_outputs":
+        kept = format_bytes(mixing.output_bytes.at(problem.batch_size))
+        how = (
+            "Each step first runs a forward without gradients, and takes the loss over the whole batch's "
+            f"outputs ({kept})"
+        )
+    else:
+        costs = [f"{counted(2 * mixing.exchanges, 'collective')} a step"]
+        if gathered_bytes := mixing.gathered_bytes.at(problem.batch_size):
+            costs.append(f"{format_bytes(gathered_bytes)} gathered")
+        if mixing.unsplit_calls:
+            first = problem.profile.structure.calls[min(mixing.unsplit_calls)].unit
+            more = len(mixing.unsplit_calls) - 1
+            costs.append(f"{first}{f' and {more} more' * (more > 0)} run on all rows by every replica")
+        how = f"Row-wise modules run on slices, and the rest sees the whole batch ({', '.join(costs)})"
+    yield f"{how}, because {mixing.why}."
 
 
 def _notes_on_rows(problem: Problem, chosen: Priced) -> Iterator[str]:

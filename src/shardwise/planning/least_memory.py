@@ -69,7 +69,7 @@ def _rough_peak_bytes(problem: Problem, degrees: Degrees, fixed: Mapping[str, An
     )
     unsharded = 2 * (tables.total.root_bytes[0] + tables.largest_unit_bytes) * (degrees.fsdp > 1)
     rows = max(problem.min_rows, -(-problem.batch_size // degrees.replicas))
-    asked = fixed.get("microbatches", 1 if "microbatches" in profile.refusals else rows)
+    asked = fixed.get("microbatches", rows if problem.allows_microbatches else 1)
     count = problem.filled_microbatches(rows, asked)
     recompute = fixed.get("recompute", 0 if "recompute" in profile.refusals else 1)
     activations = problem.activations(

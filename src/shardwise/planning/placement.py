@@ -97,6 +97,11 @@ class Placement:
         return {axis: self._routes.among(self._mesh.group_array(axis)) for axis in DEGREES}
 
     @cached_property
+    def replica_route(self) -> Route:
+        """The route among all replicas, over `dp` and `fsdp` together."""
+        return self._routes.among(self._mesh.group_array(*BATCH_AXES))
+
+    @cached_property
     def tied_route(self) -> Route:
         """The route between the first pp rank and the last, which usually share a weight."""
         return self._between(0, -1)

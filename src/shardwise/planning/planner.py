@@ -110,6 +110,8 @@ def best_plan(problem: Problem, fixed: Mapping[str, Any], search: Search) -> Pla
         else:
             plain.append(search.tune(degrees))
     settable = {key: why for key, why in problem.profile.refusals.items() if key not in DEGREES}
+    if why := refusal(problem, {"microbatches": 2}):
+        settable["microbatches"] = why
     ruled_out += [(key, why) for key, why in settable.items() if devices > 1 or key != "zero"]
     chosen, *rest = search.found()
     others = list(dict.fromkeys(rest[:_MOST_ALTERNATIVES] + [each for each in plain if each is not chosen]))
@@ -187,6 +189,7 @@ def _remedy(problem: Problem, fixed: Mapping[str, Any]) -> str:
 
 
 def _smaller(fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The request with one degree lowered, by as little as possible first."""
+    """The request without microbatches, and then with one degree lowered, by as little as possible first."""
+    yield {**fixed, "microbatches": 1}
     for step in range(1, min(max(fixed.get(key, 1) for key in DEGREES), 4096)):
         yield from ({**fixed, key: fixed[key] - step} for key in DEGREES if fixed.get(key, 1) > step)

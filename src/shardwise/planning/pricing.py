@@ -7,6 +7,7 @@ import numpy as np
 
 from shardwise.planning.cost import constants
 from shardwise.planning.cost.memory import context_bytes, reserve_bytes
+from shardwise.planning.cost.mixing import first_forward_seconds
 from shardwise.planning.cost.parameters import ParameterBytes
 from shardwise.planning.cost.pipeline import Pipeline, finish_seconds, timeline
 from shardwise.planning.cost.ranges import Array
@@ -116,7 +117,8 @@ def _simulate(
     """The simulated pipeline, where the busiest pp rank's time goes, and the step's seconds.
 
     `step = max(schedule + reduction) + tied all-reduce + control + max(update + all-gather)`, with each
-    maximum over the pp ranks, which wait for each other to agree on the gradient norm.
+    maximum over the pp ranks, which wait for each other to agree on the gradient norm. A loss whose rows
+    meet adds its route's costs.
     """
     layout, count = pricer.layout, pricer.microbatches
     by_stage = pricer.seconds(starts, stops, parameters)
@@ -135,16 +137,21 @@ def _simulate(
     tied = _tied_seconds(pricer, pricer.sum_by_pp_rank(parameters.tied_bytes))
     shared = tied + pricer.problem.control_seconds(layout.devices)
     reduced = (finish_seconds(pipeline) + ranks.reduce).max()
-    step = float(reduced + shared + (ranks.update + ranks.all_gather).max())
+    mixing = pricer.mixing
+    step = float(reduced + shared + (ranks.update + ranks.all_gather).max()) + mixing.seconds
 
     passes = ranks.forward + ranks.backward
+    if mixing.forwards_twice:
+        step += first_forward_seconds(ranks.forward, count) + float(delays[::2].sum())
+        passes, ranks = passes + ranks.forward, ranks._replace(compute=ranks.compute + ranks.forward_compute)
     busiest = (count * passes + ranks.update).argmax()
-    compute, update = count * ranks.compute[busiest], ranks.update[busiest] + constants.STEP_SECONDS
+    compute = count * ranks.compute[busiest] + mixing.compute_seconds
+    update = ranks.update[busiest] + constants.STEP_SECONDS
     waiting = step - (compute + update)
     collectives = (
         count * (passes - ranks.compute)[busiest] + ranks.reduce[busiest] + ranks.all_gather[busiest]
     )
-    idle = max(waiting - (collectives + shared - constants.STEP_SECONDS), 0.0)
+    idle = max(waiting - (collectives + shared + mixing.communication_seconds - constants.STEP_SECONDS), 0.0)
     # Of the idle time, one trip of the messages is the link's doing, and so is a saturated link's backlog.
     backlog = count * (delays.max() - passes[busiest])
     bubble = max(idle - delays.sum() - max(backlog, 0.0), 0.0) if layout.pp > 1 else 0.0

@@ -12,10 +12,12 @@ from shardwise.planning.cost.activations import SegmentSizes
 from shardwise.planning.cost.communication import Route, control_round_seconds
 from shardwise.planning.cost.compute import ComputeCosts
 from shardwise.planning.cost.memory import ActivationMemory, context_bytes, tensor_budget_bytes
+from shardwise.planning.cost.mixing import MixingCosts, mixing_costs
 from shardwise.planning.cost.parameters import ParameterPolicy, ParameterTables
 from shardwise.planning.cost.passes import FsdpCollectives, PassCosts, UnshardedPasses
 from shardwise.planning.cost.ranges import Array
 from shardwise.planning.placement import Degrees, DevicePool, DeviceRole, Placement
+from shardwise.spec.batch_route import BatchRoute, batch_route
 from shardwise.spec.cluster import Cluster, Device
 from shardwise.spec.communicators import count_communicators
 from shardwise.spec.layout import Layout, recasts_parameters
@@ -64,6 +66,7 @@ class Problem:
         self._unsharded_passes = cache(self._make_unsharded_passes)
         self._fsdp_collectives = cache(self._make_fsdp_collectives)
         self._activations = cache(self._make_activations)
+        self._mixing_costs = cache(self._make_mixing_costs)
 
     @cached_property
     def digest(self) -> str:
@@ -78,6 +81,11 @@ class Problem:
     def devices_per_host(self) -> int:
         """On the host that has most."""
         return max(Counter(self.cluster.hosts).values())
+
+    @cached_property
+    def allows_microbatches(self) -> bool:
+        has_route = batch_route(self.profile.mixing, Layout(microbatches=2)) is not None
+        return has_route and "microbatches" not in self.profile.refusals
 
     def filled_microbatches(self, rows: int, asked: int) -> int:
         """How many of the `asked` microbatches get any of a replica's `rows`."""
@@ -131,6 +139,14 @@ class Problem:
             recomputed=recomputed,
             policy=self._parameter_policy(degrees, reshard),
         )
+
+    def mixing_costs(
+        self, layout: Layout, placement: Placement, role: DeviceRole, recomputed: tuple[int, ...]
+    ) -> MixingCosts:
+        """What a role pays in a step because the loss's rows meet."""
+        route = batch_route(self.profile.mixing, layout)
+        assert route is not None  # `rules.refusal` has seen to it.
+        return MixingCosts() if route == "slices" else self._mixing_costs(route, placement, role, recomputed)
 
     def _placement(
         self, degrees: Degrees, axes: tuple[str, ...], shares: tuple[float, ...] | None = None
@@ -217,6 +233,23 @@ class Problem:
 
     def _make_fsdp_collectives(self, device: Device, tp: int, route: Route) -> FsdpCollectives:
         return FsdpCollectives(self.parameter_tables(tp), route, device)
+
+    def _make_mixing_costs(
+        self, route: BatchRoute, placement: Placement, role: DeviceRole, recomputed: tuple[int, ...]
+    ) -> MixingCosts:
+        assert self.profile.mixing is not None
+        return mixing_costs(
+            self.profile.mixing,
+            route,
+            self.compute,
+            self.sizes,
+            device=role.device,
+            rows=role.rows,
+            batch_size=self.batch_size,
+            replicas=placement.replica_route,
+            tp=placement.routes["tp"],
+            recomputed=self._recompute_mask(recomputed),
+        )
 
     def _make_activations(
         self, *, rows: int, tp: int, pipelined: bool, recomputed: tuple[int, ...], policy: ParameterPolicy

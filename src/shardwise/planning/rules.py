@@ -1,10 +1,12 @@
 """Why a layout cannot run for a model, or on so many devices."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from shardwise.planning.placement import Degrees, degrees_of
 from shardwise.planning.problem import Problem
+from shardwise.spec.batch_route import batch_route
 from shardwise.spec.layout import Layout
 
 
@@ -20,7 +22,19 @@ def refusal(problem: Problem, fixed: Mapping[str, Any]) -> str | None:
             return why
     if fixed.get("recompute") and not problem.blocks:
         return "no part of the model can safely run twice, so nothing can be recomputed"
-    return _tensor_refusal(problem, degrees) or _pipeline_refusal(problem, degrees, fixed.get("schedule"))
+    return (
+        _mixing_refusal(problem, degrees, fixed.get("microbatches", 1))
+        or _tensor_refusal(problem, degrees)
+        or _pipeline_refusal(problem, degrees, fixed.get("schedule"))
+    )
+
+
+def _mixing_refusal(problem: Problem, degrees: Degrees, microbatches: int) -> str | None:
+    mixing = problem.profile.mixing
+    if mixing is None or batch_route(mixing, replace(degrees, microbatches=microbatches)):
+        return None
+    slices = "microbatches" if microbatches > 1 else "the replicas of a pipeline"
+    return f"{mixing.why}, inside the model, where {slices} cannot exchange rows"
 
 
 def _tensor_refusal(problem: Problem, degrees: Degrees) -> str | None:

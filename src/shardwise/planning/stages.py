@@ -8,6 +8,7 @@ import numpy as np
 
 from shardwise.planning.cost import constants
 from shardwise.planning.cost.memory import DeviceBytes, StageBytes, peak_bytes
+from shardwise.planning.cost.mixing import MixingCosts
 from shardwise.planning.cost.parameters import ParameterBytes
 from shardwise.planning.cost.passes import PassCosts
 from shardwise.planning.cost.ranges import Array, Series
@@ -19,12 +20,14 @@ from shardwise.spec.schedule import live_microbatches
 
 
 class StageSeconds(NamedTuple):
-    """A stage's times. The first three are for each microbatch, and the rest are for a step."""
+    """A stage's times. The first four are for each microbatch, and the rest are for a step."""
 
     forward: Array
     backward: Array
     compute: Array
     """The part of one forward and one backward that is not communication."""
+    forward_compute: Array
+    """The forward's part of `compute`."""
     reduce: Array
     """From the last backward until the replicas agree on the gradients."""
     update: Array
@@ -53,6 +56,11 @@ class StagePricer:
         self.tables = problem.parameter_tables(self.layout.tp)
         self._pp_ranks = np.arange(candidate.stages) % self.layout.pp
         self._stages_per_rank = candidate.stages // self.layout.pp
+
+    @cached_property
+    def mixing(self) -> MixingCosts:
+        """What the loss's route adds to a step, on the device where it adds most."""
+        return max(map(self._mixing, self.placement.roles), key=lambda costs: costs.seconds)
 
     def best_bounds(self) -> tuple[int, ...]:
         """The stages' bounds. The search for them starts from compute in proportion to each rank's speed."""
@@ -107,6 +115,7 @@ class StagePricer:
         each = seconds.forward + seconds.backward
         tied = self.placement.tied_route.seconds("all_reduce", parameters.tied_bytes / self.layout.fsdp)
         tail = seconds.reduce + seconds.update + seconds.all_gather + tied
+        each = each + seconds.forward * self.mixing.forwards_twice
         load = self._stages_per_rank * (max(self.microbatches - 1, 1) * np.maximum(each, delay / 2) + tail)
         # A pp rank's other stages are taken to be like this one.
         on_rank = ParameterBytes._make(column * self._stages_per_rank for column in parameters)
@@ -140,6 +149,7 @@ class StagePricer:
             forward=forward,
             backward=backward + accumulate,
             compute=compute + accumulate,
+            forward_compute=passes.forward_compute.sum(starts, stops),
             reduce=costs.reduce_seconds(parameters, self._overlap_seconds(costs, passes, starts, stops)),
             update=costs.update_seconds(parameters),
             all_gather=costs.all_gather_seconds(parameters) + passes.first_all_gather_seconds(starts, stops),
@@ -151,7 +161,7 @@ class StagePricer:
         Gradients go out in the order of the backward. So the queue ends at the latest, over the segments, of
         a segment's end plus the time to send all that is not complete before it.
         """
-        if self.layout.dp == 1:
+        if self.layout.dp == 1 or not self.mixing.overlaps_reduction:
             return np.zeros(starts.shape)
         per_byte = costs.reduce_seconds_per_byte / self.layout.fsdp
         completed = self.tables.completed_gradient_bytes
@@ -195,6 +205,9 @@ class StagePricer:
             reshard=self.layout.reshard,
         )
 
+    def _mixing(self, role: DeviceRole) -> MixingCosts:
+        return self.problem.mixing_costs(self.layout, self.placement, role, self.candidate.recomputed)
+
     def _stage_bytes(self, role: DeviceRole, starts: Array, stops: Array) -> StageBytes:
         activations = self.problem.activations(
             self.placement.degrees,
@@ -221,6 +234,7 @@ class StagePricer:
             rows=role.rows,
             microbatches=count,
             live_microbatches=live[pp_ranks],
+            mixing_bytes=self._mixing(role).kept_bytes,
         )
 
 

@@ -106,8 +106,7 @@ class OptimizerCost:
 class Mixing:
     """What it costs to split the batch of a loss that is not one sum or mean over rows.
 
-    Replicas alone take the whole-batch route. With microbatches, or with replicas of a pipeline, the model
-    runs a forward without gradients first.
+    `spec.batch_route` says which route each layout then takes.
     """
 
     where: Literal["counts", "outputs", "inside"]
@@ -115,13 +114,13 @@ class Mixing:
     why: str
     """As in "rows meet in mm at train.py:12"."""
     exchanges: int = 0
-    """The collectives among the replicas in one forward and backward on the whole-batch route."""
+    """The collectives among the replicas in a forward on the whole-batch route. Backward has as many."""
     gathered_bytes: ByRows = ByRows()
     """What they gather, by the rows of the global batch. Each replica keeps it until backward."""
     unsplit_calls: frozenset[int] = frozenset()
     """The calls of units that each replica runs on the whole batch."""
     output_bytes: ByRows = ByRows()
-    """With "outputs": what the first forward keeps for the loss, by the rows of a replica."""
+    """With "outputs": what the first forward keeps for the loss, by the rows of the global batch."""
 
 
 @dataclass(frozen=True)

@@ -221,13 +221,14 @@ def peak_bytes(
     rows: int,
     microbatches: int,
     live_microbatches: Array,
+    mixing_bytes: float,
 ) -> DeviceBytes:
     """A pp rank's peak: `parameters + optimizer state + batch + max(backward, update)`, where
 
-        backward = gradients + live_microbatches * saved + transient + what fsdp has unsharded
+        backward = gradients + live_microbatches * saved + transient + mixing_bytes + what fsdp has unsharded
         update   = gradients + the optimizer's scratch
 
-    `rows` and `microbatches` are its replica's.
+    `rows` and `microbatches` are its replica's. `mixing_bytes` is what it keeps because rows meet.
     """
     shards, optimizer = zero_degree(layout), profile.optimizer
     state = model_state_bytes(
@@ -237,6 +238,7 @@ def peak_bytes(
         activations, gradients = live_microbatches * stage.saved + stage.later_transient, state.gradients
     else:
         activations, gradients = _unbucketed_peak(stage, state.gradients, microbatches, live_microbatches)
+    activations = activations + mixing_bytes
     lasting = parameters.root_bytes if layout.reshard else parameters.unsharded_bytes
     unsharded = (lasting + parameters.root_trainable_bytes + stage.fsdp_transient) * (layout.fsdp > 1)
     updated = state.gradients / shards

@@ -48,7 +48,7 @@ class UnshardedPasses:
         on_device = np.array([np.zeros(len(casting)), casting])
         on_host = np.array([recomputed, 0 * recomputed]) * (constants.RECOMPUTE_SECONDS / 2)
         forward, backward = passes(on_device, on_host)
-        self.compute = Series(forward + backward)
+        self.compute, self.forward_compute = Series(forward + backward), Series(forward)
         self.replay = Series(glue_forward + constants.REPLAY_SECONDS)
         if tp.devices > 1:
             on_device += sizes.tp_seconds(tp, rows, call_seconds)
@@ -87,7 +87,8 @@ class PassCosts:
         reshards: bool,
     ) -> None:
         forward, backward = unsharded.forward, unsharded.backward
-        self.compute, self._replay = unsharded.compute, unsharded.replay
+        self.compute, self.forward_compute = unsharded.compute, unsharded.forward_compute
+        self._replay = unsharded.replay
         none_by_cut = np.zeros(len(forward) + 1)
         self._first_all_gather = self._first_backward_all_gather = self._last_reduce_scatter = none_by_cut
         self._once_wait, self._once_first_all_gather = Series(np.zeros(len(forward))), none_by_cut
