@@ -130,6 +130,23 @@ def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[
     return [given.get(x.name) for x in operator._schema.arguments if x.alias_info and x.alias_info.is_write]
 
 
+def written_statistics(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    """The running statistics that a batch norm's operator writes, which its schema does not say."""
+    if "batch_norm" not in operator.__name__ or "backward" in operator.__name__:
+        return []
+    given = arguments_by_name(operator, args, kwargs)
+    return [given.get("running_mean"), given.get("running_var")] if given.get("training", True) else []
+
+
+def storage_key(tensor: torch.Tensor) -> int | None:
+    """Names a tensor's storage while that lives. None if it has no memory of its own to look at."""
+    if tensor.layout != torch.strided or tensor.is_nested or not torch._C._has_storage(tensor):
+        return None
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_meta:
+        return None
+    return int(tensor.untyped_storage()._cdata)
+
+
 def fp32_precision(backend: str, operator: str) -> str:
     """A TF32 switch. One that is "none" reads as its backend's "all", and that as the "generic" one."""
     return torch._C._get_fp32_precision_getter(backend, operator)
@@ -256,6 +273,7 @@ def compiled_module(module: torch.nn.Module) -> torch.nn.Module | None:
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 """The dicts in which a module keeps what is registered with it."""
+NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"
 MODULE_HOOKS = tuple(name for name in vars(torch.nn.Module()) if "hook" in name)
 """The attributes in which a module keeps its hooks."""
 

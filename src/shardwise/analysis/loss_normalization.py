@@ -289,7 +289,7 @@ def _judge_without_chance(runner: _Runner, example: Any, slices: _Slices) -> Los
     normalization, batch = _judge(runner, slices), slices.whole.batch
     if (normalization.refusal or normalization.warning) and runner.is_random(batch):
         model = runner.probe.workload.model
-        with modes_kept(model):
+        with runner.probe.trial(), modes_kept(model):
             model.eval()
             slices = runner.run_slices(example, count_rows(batch))
             if slices.whole.is_finite:

@@ -26,6 +26,7 @@ from shardwise.model.buffers import persistent_buffers
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.outline import Leaf, Outline, first_places
 from shardwise.model.probe import Probe
+from shardwise.model.trial import Trial
 from shardwise.model.units import is_composite, signature
 from shardwise.model.workload import Workload
 from shardwise.spec.structure import Slot
@@ -53,26 +54,27 @@ def trace(probe: Probe, rows: int, skip_repeats: bool = False) -> Trace:
     ):
         loss, metrics = workload.run(batch)
         recorder.trace.results = [recorder.value(tensor) for tensor in (loss, *metrics.values())]
-    recorder.note_replaced_buffers()
+        recorder.note_replaced_buffers()
     return recorder.trace
 
 
 @contextmanager
-def forward_only(probe: Probe) -> Iterator[None]:
-    """Inside, forward keeps no tensors for backward, and placeholder parameters fetch their values."""
+def forward_only(probe: Probe) -> Iterator[Trial]:
+    """A trial in which forward keeps no tensors for backward, and placeholders fetch their values."""
 
     def refuse(_: None) -> Tensor:
         raise NeedsBackward
 
     workload = probe.workload
     with ExitStack() as stack:
+        trial = stack.enter_context(probe.trial())
         stack.enter_context(asserts_on_host(workload.device))
         if workload.is_merged:
             stack.enter_context(probe.materialized(workload.parameters))
         else:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse))
         stack.enter_context(probe.fetched_on_demand())
-        yield
+        yield trial
 
 
 class _Repeats:

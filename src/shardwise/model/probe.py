@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch_compat import own_buffers
 from shardwise.data.rng_state import rng_state_kept
@@ -22,6 +23,7 @@ from shardwise.model.on_demand import fetched_on_demand
 from shardwise.model.patching import swap_data, swap_parameters
 from shardwise.model.placeholders import lacks_values, placeholder, stand_ins_for_empty
 from shardwise.model.precision import HALF_DTYPES
+from shardwise.model.trial import Trial, undone
 from shardwise.model.workload import Workload
 
 
@@ -32,6 +34,21 @@ class Probe:
         self.workload = workload
         self._offloaded = offloaded
         """Each parameter that is a placeholder now, with its data."""
+        self._written = WeakIdKeyDictionary()
+        """Its keys are what trials have changed."""
+
+    @contextmanager
+    def trial(self, *, timed: bool = False) -> Iterator[Trial]:
+        """Goes around every forward, and outside any other mode. What that changes is put back at the end.
+
+        Watching costs time at every operator. A `timed` trial expects the writes of earlier ones instead.
+        """
+        with undone(self.workload.roots, expected=list(self._written) if timed else None) as trial:
+            try:
+                yield trial
+            finally:
+                for target in trial.writes.targets:
+                    self._written[target] = None
 
     def merged(self) -> "Probe":
         """A probe of `workload.merged()`, on the same parameters."""

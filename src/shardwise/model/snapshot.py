@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwise._torch_compat import MODULE_HOOKS, MODULE_REGISTRIES
+from shardwise._torch_compat import MODULE_HOOKS, MODULE_REGISTRIES, NON_PERSISTENT_BUFFERS
 
 _CONTAINERS = (list, dict, set, deque)
 _PLAIN = (bool, int, float, complex, str, bytes, torch.device, torch.dtype)
 _IGNORED = frozenset({"forward", "_call_impl", *MODULE_HOOKS})
 """Whoever overrides these, or registers a hook, also takes it back."""
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {NON_PERSISTENT_BUFFERS}
 _ABSENT: Any = object()
 
 

@@ -151,8 +151,9 @@ class UnitRunner:
         try:
             meter = make_meter()
             # Short cuts may make a bad index. Looking for one takes time, so only a first pass does.
-            is_trial = not self.exact and (rows, backward) not in self._passed
-            with asserts_on_host(self.workload.device) if is_trial else nullcontext():
+            is_first = (rows, backward) not in self._passed
+            asserts = asserts_on_host(self.workload.device) if is_first and not self.exact else nullcontext()
+            with self.probe.trial(timed=bool(self._passed)), asserts:
                 _Pass(self, meter, backward).run(self._sample(rows))
             self._passed.add((rows, backward))
             return meter

@@ -77,10 +77,12 @@ def _loss(probe: Probe, structure: Structure, batch: Any, starts: list[int]) -> 
     message: tuple[MessageHeader, list[Tensor]] = MessageHeader(), []
     loss = None
     for start, stop in zip([0, *starts], [*starts, len(structure.calls)], strict=True):
-        replay = Replay(StageCalls(structure, start, stop), probe.workload.device, *message)
-        loss = _run_stage(probe, batch, replay, CallOrder(structure))
-        manifest, tensors = replay.outputs(stopped=loss is None) if stop < len(structure.calls) else message
-        message = manifest, [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
+        stage = StageCalls(structure, start, stop)
+        with forward_only(probe):  # One trial for each stage, as no stage sees what another has changed.
+            replay = Replay(stage, probe.workload.device, *message)
+            loss = _run_stage(probe, batch, replay, CallOrder(structure))
+            header, tensors = message if stage.is_last else replay.outputs(stopped=loss is None)
+            message = header, [each.detach().clone().requires_grad_(each.requires_grad) for each in tensors]
     return torch.nan if loss is None else loss
 
 
@@ -90,7 +92,7 @@ def _run_stage(probe: Probe, batch: Any, replay: Replay, order: CallOrder) -> fl
 
     batch = to_device(map_tensors(Tensor.clone, batch), probe.workload.device)
     try:
-        with forward_only(probe), fixed_randomness(), intercepted(probe.workload.units, around):
+        with fixed_randomness(), intercepted(probe.workload.units, around):
             return float(probe.workload.run(batch)[0].detach())
     except StageEnd:
         return None

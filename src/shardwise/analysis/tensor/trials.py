@@ -139,6 +139,7 @@ def _repeatable(workload: Workload, trace: Trace) -> Iterator[None]:
     try:
         with (
             probing(workload) as probe,
+            probe.trial(),
             asserts_on_host(workload.device),
             probe.fetched_on_demand(),
             fixed_randomness() if any(node.random for node in trace.nodes) else nullcontext(),
