@@ -1,6 +1,7 @@
 """Set-up's trial runs leave no trace."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,3 +73,15 @@ def test_only_what_is_written_is_copied_and_results_outlive_the_trial():
         copied = [each for each in trial.writes.targets if isinstance(each, torch.UntypedStorage)]
         assert len(copied) == 4  # Two of those, the buffer and the attribute.
     assert total == 2
+
+
+def test_a_hook_goes_with_the_flag_that_says_it_is_installed():
+    model = nn.Linear(2, 2)
+    model.helper = SimpleNamespace(installed={"hooks": []}, generator=torch.Generator().manual_seed(0))
+    with undone([model]) as trial:
+        model.helper.installed["hooks"].append(model.register_forward_hook(lambda *_: torch.zeros(2)))
+        first = torch.rand(2, generator=model.helper.generator)
+        assert trial.attributes.changed() == ["helper"]
+    assert model.helper.installed == {"hooks": []}
+    assert model(torch.ones(2)).any()
+    assert torch.rand(2, generator=model.helper.generator).equal(first)

@@ -15,7 +15,7 @@ class Trial:
     """What the code has changed so far. `undone` makes one."""
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
-        self.attributes = Snapshot(roots)
+        self.attributes = Snapshot(roots, with_hooks=True)
         self.writes = Writes(parameter for root in roots for parameter in root.parameters())
         self.outsiders: list[tuple[nn.Module, Snapshot]] = []
         """Modules of no root, such as a criterion, as they were before their first call."""
@@ -24,7 +24,7 @@ class Trial:
     def note_call(self, module: nn.Module, _: Any) -> None:
         if module not in self._known:
             self._known.update(module.modules())
-            self.outsiders.append((module, Snapshot([module])))
+            self.outsiders.append((module, Snapshot([module], with_hooks=True)))
 
     def restore(self) -> None:
         self.writes.restore()
