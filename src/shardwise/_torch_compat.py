@@ -292,4 +292,22 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+    """Some wrappers never call `Optimizer.__init__`, and so have no place for hooks."""
+    return any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+
+
+def has_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `step` was replaced on this instance, other than by a scheduler that counts its calls."""
+    step: Any = vars(optimizer).get("step")
+    if (
+        hasattr(step, "_wrapped_by_lr_sched")
+        and step.__code__.co_filename == torch.optim.lr_scheduler.__file__
+    ):
+        return step.__wrapped__ is not type(optimizer).step
+    return step is not None
+
+
+def drop_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
+    for name in vars(optimizer):
+        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+            setattr(optimizer, name, {})

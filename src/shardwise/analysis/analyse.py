@@ -16,10 +16,10 @@ from shardwise.analysis.loss_normalization import FEWEST_ROWS, LossNormalization
 from shardwise.analysis.parameter_uses import compute_dtype_names, describe_parameters
 from shardwise.analysis.trace import Trace
 from shardwise.analysis.tracer import NeedsBackward, trace
+from shardwise.analysis.update.check import optimizer_refusals
 from shardwise.data.batch import count_rows
 from shardwise.errors import InputError
 from shardwise.integrations.transformers.models import can_generate
-from shardwise.model.optimizer import optimizer_refusals
 from shardwise.model.out_of_memory import is_out_of_memory, shortage_explained, unless_out_of_memory
 from shardwise.model.patching import override
 from shardwise.model.probe import Probe, probing

@@ -238,8 +238,7 @@ class Engine:
         skipped = not (any(map(isfinite, losses)) and isfinite(norm))
         is_overflow = isfinite(batches.loss) and (progress.loss_scale or 1) > 1  # Routine in fp16.
         if not skipped:
-            with self._context.in_collectives():
-                self._optimizer.step(scale, norm)
+            self._optimizer.step(scale, norm)
             progress.steps += 1
         elif not is_overflow:
             what = "a gradient" if isfinite(batches.loss) else "the loss"

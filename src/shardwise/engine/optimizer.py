@@ -8,13 +8,17 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._torch_compat import blend_all, has_step_hooks, scale_all
+from shardwise.engine.optimizer_watch import WatchedStep
 from shardwise.errors import InputError
 from shardwise.model.local_shard import LocalShard, take_shard
-from shardwise.model.optimizer import is_per_element, scalar_state_keys, state_device
+from shardwise.model.optimizer import is_per_element, scalar_state_keys, state_device, states_in
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.full_tensor import ShardedTensors
 from shardwise.parallel.parameters import Parameters
 from shardwise.spec.shard import ShardSpec
+
+_States = dict[Tensor, dict[str, Any]]
+"""An optimizer's `state`. A wrapper and the optimizer inside it may each have their own."""
 
 
 class _Entries(NamedTuple):
@@ -61,12 +65,13 @@ class ShardedOptimizer:
             if parameters.by_name[name].requires_grad
         ]
         self.shards = parameters.optimized()
-        if context.world.rank > 0:
-            for shard in self._originals:
-                optimizer.state.pop(shard.tensor, None)
-        self._move_state("Trainer", self._originals, self.shards, context.working_ranks)
+        for states in states_in(optimizer):
+            for shard in self._originals if context.world.rank > 0 else ():
+                states.pop(shard.tensor, None)
+            self._move_state("Trainer", states, self._originals, self.shards, context.working_ranks)
         self._point_at({shard.name: shard.tensor for shard in self.shards})
         self._sizes = self._group_sizes()
+        self._step = WatchedStep(optimizer, context, parameters.by_name.values())
         self.average: list[LocalShard] | None = None
         if rule.ema is not None:
             self.average = [replace(shard, tensor=_copy_for_average(shard.tensor)) for shard in self.shards]
@@ -81,13 +86,14 @@ class ShardedOptimizer:
             scale *= min(1.0, rule.clip_norm / (norm + 1e-6))  # As clip_grad_norm_ does.
         if scale != 1:
             scale_all([tensor.grad for tensor in tensors if tensor.grad is not None], scale)
-        self._optimizer.step()
-        publishing = self._parameters.publish()
-        if self.average is not None and rule.ema is not None:
-            blend_all([shard.tensor for shard in self.average], [x.detach() for x in tensors], 1 - rule.ema)
-        publishing.wait()
-        if rule.steps_scheduler:
-            rule.scheduler.step()
+        self._step()
+        with self._context.in_collectives():
+            publishing = self._parameters.publish()
+            if self.average is not None and rule.ema is not None:
+                blend_all([x.tensor for x in self.average], [x.detach() for x in tensors], 1 - rule.ema)
+            publishing.wait()
+            if rule.steps_scheduler:
+                rule.scheduler.step()
 
     def check_unchanged(self) -> None:
         if self._parameters.has_masters:
@@ -100,19 +106,28 @@ class ShardedOptimizer:
 
     def primary_state_bytes(self) -> int:
         """The size of the state that this rank holds, copies on other ranks counted once."""
-        states = (self._optimizer.state.get(shard.tensor, {}) for shard in self.shards if shard.primary)
+        primary = [shard.tensor for shard in self.shards if shard.primary]
+        states = (each.get(tensor, {}) for each in states_in(self._optimizer) for tensor in primary)
         return sum(each.nbytes for state in states for each in state.values() if isinstance(each, Tensor))
 
     def gather_state(self) -> None:
-        self._move_state("close", self.shards, self._originals, self._context.all_ranks)
+        for states in states_in(self._optimizer):
+            self._move_state("close", states, self.shards, self._originals, self._context.all_ranks)
         self.shards = self._originals
 
     def close(self) -> None:
+        for group, given in zip(self._optimizer.param_groups, self._groups, strict=False):
+            for key in given.keys() & {"params", "param_names"}:
+                group[key] = given[key]
+        for states in states_in(self._optimizer):
+            self._give_back(states)
+
+    def _give_back(self, states: _States) -> None:
         """State that covers only a part of a parameter is dropped."""
         scalars = scalar_state_keys(self._optimizer)
         originals = {shard.name: shard for shard in self._originals}
         for shard in self.shards:
-            state = self._optimizer.state.pop(shard.tensor, None)
+            state = states.pop(shard.tensor, None)
             if state is not None and shard.spec.is_whole:
                 full = originals[shard.name]
                 is_cast = self._parameters.master_dtypes[shard.name] != full.tensor.dtype
@@ -123,12 +138,10 @@ class ShardedOptimizer:
                         if is_per_element(key, value, shard.spec.shape, scalars)
                     )
                     state |= {key: _shaped_like(full, state[key]) for key in shaped}
-                self._optimizer.state[full.tensor] = state
-        for group, given in zip(self._optimizer.param_groups, self._groups, strict=False):
-            for key in given.keys() & {"params", "param_names"}:
-                group[key] = given[key]
+                states[full.tensor] = state
+        for group in self._optimizer.param_groups:
             for parameter in group["params"]:
-                state = self._optimizer.state.get(parameter, {})
+                state = states.get(parameter, {})
                 if isinstance(state.get("step"), Tensor):
                     state["step"] = state["step"].to(state_device(group, "step", parameter))
 
@@ -143,18 +156,18 @@ class ShardedOptimizer:
                 group["param_names"] = [group["param_names"][index] for index in kept]
 
     def _move_state(
-        self, label: str, sources: list[LocalShard], targets: list[LocalShard], ranks: range
+        self, label: str, states: _States, sources: list[LocalShard], targets: list[LocalShard], ranks: range
     ) -> None:
-        entries, state_tensors = self._take_state(label, sources)
+        entries, state_tensors = self._take_state(label, states, sources)
         wanted = {shard.name: shard for shard in targets}
         for name, (per_element, unfilled, others) in entries.items():
             target, group = wanted.get(name), self._optimizer.param_groups[self.group_of[name]]
             for key in per_element:
                 full = state_tensors.full_tensor(f"{name}/{key}", ranks, last_use=True)
                 if target is not None and full is not None:
-                    self._optimizer.state[target.tensor][key] = _shaped_like(target, full)
+                    states.setdefault(target.tensor, {})[key] = _shaped_like(target, full)
             if target is not None:
-                state = self._optimizer.state[target.tensor]
+                state = states.setdefault(target.tensor, {})
                 for key in unfilled:
                     state[key] = torch.full_like(target.tensor, group.get("initial_accumulator_value", 0))
                 for key, value in others.items():
@@ -162,14 +175,14 @@ class ShardedOptimizer:
                     state[key] = value.to(device, copy=True) if isinstance(value, Tensor) else value
 
     def _take_state(
-        self, label: str, sources: list[LocalShard]
+        self, label: str, states: _States, sources: list[LocalShard]
     ) -> tuple[dict[str, _Entries], ShardedTensors]:
         mine: dict[str, _Entries] = {}
         tensors: list[LocalShard] = []
         scalars = scalar_state_keys(self._optimizer)
         for shard in sources:
             entries = _Entries([], [], {})
-            for key, value in self._optimizer.state.pop(shard.tensor, {}).items():
+            for key, value in states.pop(shard.tensor, {}).items():
                 if not is_per_element(key, value, shard.spec.shape, scalars):
                     entries.others[key] = value.cpu() if isinstance(value, Tensor) else value
                 elif value.is_meta:

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from shardwise.analysis.analyse import ModelAnalysis, analyse
 from shardwise.analysis.tensor.find import plan_tensor_parallel
+from shardwise.analysis.update.check import optimizer_refusals
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.errors import InputError, ShardwiseError
-from shardwise.model.optimizer import optimizer_refusals
 from shardwise.model.probe import probing
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Count, Loss, Workload

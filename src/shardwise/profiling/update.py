@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.model.optimizer import fused, state_bytes, twin_of
+from shardwise.model.optimizer import fused, state_bytes
+from shardwise.model.optimizer_copy import fresh_twin
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.workload import Workload
 from shardwise.profiling.clock import seconds_of
@@ -32,11 +33,11 @@ class OptimizerProfiler:
         self._optimizer = workload.optimizer
         self._defaults = defaults
         with fused(workload.optimizer, workload.policy.master_dtype):
-            groups = [dict(group) for group in workload.optimizer.param_groups]
+            self._groups = [dict(group) for group in workload.optimizer.param_groups]
         # Groups may differ, so each sample stands for an equal part of the trainable bytes.
         trained = [
-            (group, parameter.shape, workload.policy.master_dtype(parameter))
-            for group in groups
+            (number, parameter.shape, workload.policy.master_dtype(parameter))
+            for number, group in enumerate(self._groups)
             for parameter in group["params"]
             if parameter.requires_grad
         ]
@@ -55,9 +56,8 @@ class OptimizerProfiler:
                 "time and memory are taken to be AdamW's."
             )
             self._optimizer = torch.optim.AdamW([torch.zeros(1)])
-            self._samples = [
-                (self._optimizer.param_groups[0], shape, dtype) for _, shape, dtype in self._samples
-            ]
+            self._groups = self._optimizer.param_groups
+            self._samples = [(0, shape, dtype) for _, shape, dtype in self._samples]
         self._name = type(workload.optimizer).__name__
 
     def cost(self) -> OptimizerCost:
@@ -101,11 +101,13 @@ class OptimizerProfiler:
     def _twin(self, shapes: Sequence[Sequence[int]], copies: int = 1) -> Optimizer:
         """The user's class and settings on new parameters that have gradients, with none of its hooks."""
         groups = []
-        for (group, _, dtype), shape in zip(self._samples, shapes, strict=True):
+        for (number, _, dtype), shape in zip(self._samples, shapes, strict=True):
+            group = self._groups[number]
             settings = {key: self._defaults.get(key) if group[key] is None else group[key] for key in group}
             settings.pop("param_names", None)
-            groups.append(settings | {"params": [self._parameter(shape, dtype) for _ in range(copies)]})
-        return twin_of(self._optimizer, groups)
+            settings["params"] = [self._parameter(shape, dtype) for _ in range(copies)]
+            groups.append((number, settings))
+        return fresh_twin(self._optimizer, groups)
 
     def _parameter(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         parameter = nn.Parameter(torch.full(tuple(shape), 0.1, dtype=dtype, device=self._device))

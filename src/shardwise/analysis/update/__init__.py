@@ -1,0 +1,1 @@
+"""Which layouts keep an optimizer's update."""

@@ -1,0 +1,194 @@
+"""The layouts that an optimizer rules out: known for torch's own, and found by a trial for all others.
+
+The trial steps a copy of the optimizer under `UpdateWatch`. Small parameters serve as well as the real ones,
+because a step that looks at a shape is reported for that.
+"""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.optim import Optimizer
+
+from shardwise._torch_compat import has_own_step, has_step_hooks
+from shardwise.analysis.update.watch import Finding, Need, UpdateWatch
+from shardwise.data.rng_state import rng_state_kept
+from shardwise.model.optimizer import optimized, set_mode, state_device, states_in
+from shardwise.model.optimizer_copy import Copier, small_copy, without_hooks
+from shardwise.model.out_of_memory import is_out_of_memory
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam, optim.SparseAdam),
+    *(optim.Adadelta, optim.Adagrad, optim.ASGD, optim.RMSprop, optim.Rprop),
+)
+_KNOWN: dict[type, Finding | None] = {
+    **dict.fromkeys(_ELEMENTWISE),
+    optim.Adafactor: Finding(Need.WHOLE_TENSOR, "it factors the second moment"),
+    optim.Muon: Finding(Need.WHOLE_TENSOR, "it orthogonalises the update"),
+}
+_TRIAL_STEPS = 12
+"""Past the usual warm-ups of a few steps, and two of Lookahead's rounds."""
+
+
+def is_known(optimizer: Optimizer) -> bool:
+    """Whether its step is one of torch's own, with nothing added."""
+    return type(optimizer) in _KNOWN and not has_own_step(optimizer) and not has_step_hooks(optimizer)
+
+
+def optimizer_refusals(optimizer: Optimizer, device: torch.device) -> dict[str, str]:
+    """The layout keys under which this optimizer would update differently, each with the reason."""
+    if is_known(optimizer):
+        finding = _KNOWN[type(optimizer)]
+        return dict.fromkeys(finding.need.rules_out, finding.reason(optimizer)) if finding else {}
+    with rng_state_kept(device), warnings.catch_warnings(action="ignore"):
+        reasons = _Check(optimizer, device).reasons()
+    return {key: reasons[need] for need in sorted(reasons) for key in need.rules_out}
+
+
+class _NeedsWholeModel(BaseException):
+    """Ends a trial, past any handler of the optimizer's: nothing more can be ruled out."""
+
+
+class _Check:
+    """The trials of one optimizer."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._optimizer, self._device = optimizer, device
+        self._reasons: dict[Need, str] = {}
+        self._expected: dict[Tensor, Tensor] = {}
+
+    def reasons(self) -> dict[Need, str]:
+        # Where the first fails, a pipeline still has the watch on each real step.
+        self._attempt(self._watched, Need.WHOLE_TENSOR, "a few small parameters")
+        # No operator shows a use of a parameter's place in its group, or of a table that has it as a key.
+        if self._expected:
+            self._attempt(self._on_subset, Need.WHOLE_MODEL, "a subset of the parameters")
+        if not self._reasons:
+            self._attempt(self._on_flat_shards, Need.UNFLATTENED, "flat shards of the parameters")
+        return self._reasons
+
+    def _attempt(self, run: Callable[["_Trial"], None], need: Need, what: str) -> None:
+        try:
+            with suppress(_NeedsWholeModel):
+                run(_Trial(self._optimizer, self._device))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            name, why = type(self._optimizer).__name__, f"{type(error).__name__}: {error}"
+            self._reasons.setdefault(need, f"{name} could not be tried on {what} ({why})")
+
+    def _watched(self, trial: "_Trial") -> None:
+        watch = UpdateWatch(trial.twin, self._report, Need.UNFLATTENED, others=optimized(self._optimizer))
+        written: set[Tensor] = set()
+        values = trial.run(watch.watching, after_step=lambda: written.update(watch.written))
+        if not written:
+            self._report(Finding(Need.WHOLE_MODEL, "or may: none of torch's operators shows its update"))
+        self._expected = values
+
+    def _on_subset(self, trial: "_Trial") -> None:
+        if not _agree(trial.thinned().run(), self._expected):
+            self._report(Finding(Need.WHOLE_MODEL, "an update changed when other parameters were left out"))
+
+    def _on_flat_shards(self, trial: "_Trial") -> None:
+        if not _agree(trial.flattened().run(), self._expected):
+            self._report(Finding(Need.UNFLATTENED, "an update changed when a copy took a parameter's place"))
+
+    def _report(self, finding: Finding) -> None:
+        self._reasons.setdefault(finding.need, finding.reason(self._optimizer))
+        if finding.need is Need.WHOLE_MODEL:
+            raise _NeedsWholeModel
+
+
+class _Trial:
+    """A copy of an optimizer and its state, on small stand-ins for two parameters of each group and shape."""
+
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._device = device
+        self._stand_ins: dict[Tensor, Tensor] = {}
+        copier = Copier(lambda x: small_copy(x).to(device) if x.numel() > 1 else small_copy(x))
+        for index, parameter in enumerate(_representatives(optimizer)):
+            stand_in = nn.Parameter(self._values(small_copy(parameter), seed=-index))
+            vars(stand_in).update(vars(parameter))
+            self._stand_ins[parameter] = copier.substitute(parameter, stand_in)
+        self._seeds = {parameter: index * _TRIAL_STEPS for index, parameter in enumerate(self._stand_ins)}
+        self.twin = without_hooks(copier.copy(optimizer))
+        self._keep(set(self._stand_ins.values()))
+        for group in self.twin.param_groups:
+            if isinstance(group.get("lr"), int | float):  # A warm-up's zero would hide every difference.
+                group["lr"] = group["lr"] or 0.01
+        self._replace({each: each for each in self._stand_ins.values()})
+
+    def thinned(self) -> "_Trial":
+        """Without the first parameter of each group that has several, as on a later pipeline stage."""
+        self._keep({x for group in self.twin.param_groups for x in group["params"][1:] or group["params"]})
+        return self
+
+    def flattened(self) -> "_Trial":
+        """With a flat tensor in each parameter's place, as under `zero` and `fsdp`."""
+        flat = {each: nn.Parameter(each.detach().flatten().clone()) for each in self._stand_ins.values()}
+        for old, new in flat.items():
+            vars(new).update(vars(old))
+        self._replace(flat)
+        return self
+
+    def run(
+        self,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> dict[Tensor, Tensor]:
+        """Trains, and switches to evaluation. Returns the stand-ins' values, by the real parameter."""
+        with around():
+            set_mode(self.twin, training=True)
+        for step in range(1, _TRIAL_STEPS + 1):
+            for parameter, stand_in in self._stand_ins.items():
+                stand_in.grad = self._values(stand_in, seed=self._seeds[parameter] + step)
+            with around():
+                self.twin.step()
+            after_step()
+        with around():
+            set_mode(self.twin, training=False)
+        return {parameter: each.detach().flatten() for parameter, each in self._stand_ins.items()}
+
+    def _values(self, like: Tensor, *, seed: int) -> Tensor:
+        values = torch.randn(like.numel(), generator=torch.Generator().manual_seed(seed), device="cpu")
+        return values.view(like.shape).to(self._device, like.dtype)
+
+    def _keep(self, kept: set[Tensor]) -> None:
+        for group in self.twin.param_groups:
+            places = [index for index, parameter in enumerate(group["params"]) if parameter in kept]
+            for key in group.keys() & {"params", "param_names"}:
+                group[key] = [group[key][index] for index in places]
+        self._stand_ins = {real: each for real, each in self._stand_ins.items() if each in kept}
+
+    def _replace(self, replacements: dict[Tensor, Any]) -> None:
+        """Moves the groups and the state to other tensors, as the engine does."""
+        states = states_in(self.twin)
+        for group in self.twin.param_groups:
+            for old, state in ((old, state) for old in group["params"] for state in states if old in state):
+                entries = state[replacements[old]] = state.pop(old)
+                for key, value in entries.items():
+                    if isinstance(value, Tensor):
+                        shape = replacements[old].shape if value.shape == old.shape else value.shape
+                        entries[key] = value.reshape(shape).to(state_device(group, key, old))
+            group["params"] = [replacements[old] for old in group["params"]]
+        self._stand_ins = {real: replacements[each] for real, each in self._stand_ins.items()}
+
+
+def _representatives(optimizer: Optimizer) -> list[Tensor]:
+    seen: Counter[Any] = Counter()
+    chosen = []
+    for number, group in enumerate(optimizer.param_groups):
+        for parameter in (each for each in group["params"] if each.requires_grad):
+            seen[kind := (number, parameter.shape, parameter.dtype)] += 1
+            if seen[kind] <= 2:
+                chosen.append(parameter)
+    return chosen
+
+
+def _agree(found: dict[Tensor, Tensor], expected: dict[Tensor, Tensor]) -> bool:
+    """The same operators ran on the same values in the same order, so not even the rounding may differ."""
+    return all(torch.equal(each.nan_to_num(), expected[real].nan_to_num()) for real, each in found.items())
