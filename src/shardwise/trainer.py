@@ -268,6 +268,7 @@ class Trainer:
         world = self._context.world
         try:
             with world.watching(name, self._job.arguments.timeout):
+                self._engine.before_call(name)
                 yield self._engine
         except Exception as error:
             if not is_out_of_memory(error):

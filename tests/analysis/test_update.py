@@ -6,10 +6,10 @@ from torch import nn, optim
 
 import shardwise
 from shardwise.analysis.update.check import _KNOWN, optimizer_refusals
-from shardwise.errors import LayoutError, RankError
+from shardwise.errors import InputError, LayoutError, RankError
 from tests.awkward import AWKWARD
-from tests.optimizers import Both, ByRule, GlobalRate, Lookahead
-from tests.parity import check_parity, weights_of
+from tests.optimizers import Averaging, Both, ByRule, GlobalRate, Lookahead
+from tests.parity import assert_same_update, check_parity, plain_step, weights_of
 
 FLAT, MATRIX, MODEL = {"zero", "fsdp"}, {"zero", "fsdp", "tp"}, {"zero", "fsdp", "tp", "pp"}
 
@@ -159,3 +159,31 @@ def test_an_update_that_was_stopped_midway_cannot_be_saved(ranks):
         trainer.close(restore=False)
 
     ranks(2, train)
+
+
+@pytest.mark.parametrize("layout", ["dp=2,zero=1", "fsdp=2"])
+def test_weights_that_the_optimizers_eval_writes_reach_the_model(ranks, layout):
+    def train():
+        case, plain = AWKWARD["Stack"](), AWKWARD["Stack"]().model
+        ours, theirs = (Averaging(model.parameters(), 0.1) for model in (case.model, plain))
+        start, batch = weights_of(plain), case.batch(4, 0)
+        with shardwise.Trainer(case.model, ours, case.loss, batch, layout=layout) as trainer:
+            for _ in range(3):
+                ours.train(), theirs.train()
+                trainer.step(batch), plain_step(plain, theirs, case.loss, batch, None)
+                ours.eval(), theirs.eval()
+                assert trainer.evaluate([batch])["loss"] == pytest.approx(case.loss(plain, batch).item())
+        assert_same_update(weights_of(case.model), weights_of(plain), start, 1e-4)
+
+    ranks(2, train)
+
+
+def test_an_assignment_to_a_master_parameter_is_refused():
+    case = AWKWARD["Stack"]()
+    optimizer, batch = Assigns(case.model.parameters()), case.batch(4, 0)
+    options = {"layout": "single,microbatches=1", "precision": "bf16-master"}
+    trainer = shardwise.Trainer(case.model, optimizer, case.loss, batch, **options)
+    trainer.step(batch)
+    with pytest.raises(InputError, match=r"Assigns assigned to a parameter's \.data"):
+        trainer.step(batch)
+    trainer.close(restore=False)

@@ -114,6 +114,10 @@ class Engine:
         self._pending: _Batches | None = None
         """What `backward` has added up since the last update."""
 
+    def before_call(self, label: str) -> None:
+        """Takes in what the script has done since the last call."""
+        self._optimizer.writes.publish(label)
+
     def step(self, batch: Any, *, local: bool) -> StepResult:
         """`backward` and `update` in one, so that the gradients are summed while backward still runs."""
         if self._pending is not None:

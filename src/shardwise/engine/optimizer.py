@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise._torch_compat import blend_all, has_step_hooks, scale_all
-from shardwise.engine.optimizer_watch import WatchedStep
+from shardwise.engine.optimizer_watch import WatchedStep, WritesBetweenSteps
 from shardwise.errors import InputError
 from shardwise.model.local_shard import LocalShard, take_shard
 from shardwise.model.optimizer import is_per_element, scalar_state_keys, state_device, states_in
@@ -71,7 +71,8 @@ class ShardedOptimizer:
             self._move_state("Trainer", states, self._originals, self.shards, context.working_ranks)
         self._point_at({shard.name: shard.tensor for shard in self.shards})
         self._sizes = self._group_sizes()
-        self._step = WatchedStep(optimizer, context, parameters.by_name.values())
+        self._step = WatchedStep(optimizer, context, parameters)
+        self.writes = WritesBetweenSteps(optimizer, context, parameters)
         self.average: list[LocalShard] | None = None
         if rule.ema is not None:
             self.average = [replace(shard, tensor=_copy_for_average(shard.tensor)) for shard in self.shards]
@@ -92,6 +93,7 @@ class ShardedOptimizer:
             if self.average is not None and rule.ema is not None:
                 blend_all([x.tensor for x in self.average], [x.detach() for x in tensors], 1 - rule.ema)
             publishing.wait()
+            self.writes.note_published()
             if rule.steps_scheduler:
                 rule.scheduler.step()
 

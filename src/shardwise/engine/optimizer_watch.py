@@ -1,16 +1,18 @@
-"""Watching each step of an optimizer that is not torch's own, since set-up tried only its first few."""
+"""Watching an optimizer that is not torch's own: each of its steps, and what it writes between them."""
 
-from collections.abc import Iterable
+import operator
 from contextlib import suppress
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from shardwise.analysis.update.check import is_known
 from shardwise.analysis.update.watch import Finding, Need, UpdateWatch
-from shardwise.errors import LayoutError
+from shardwise.errors import InputError, LayoutError
 from shardwise.parallel.context import ParallelContext
+from shardwise.parallel.parameters import Parameters
 
 
 class _Stop(BaseException):
@@ -29,12 +31,13 @@ class _Outcome(NamedTuple):
 class WatchedStep:
     """The optimizer's step. It stops, on all ranks, where this rank's shards would not be enough for it."""
 
-    def __init__(self, optimizer: Optimizer, context: ParallelContext, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, optimizer: Optimizer, context: ParallelContext, parameters: Parameters) -> None:
         self._optimizer, self._context = optimizer, context
         layout = context.layout
         in_use = {key for key in Need.WHOLE_MODEL.rules_out if getattr(layout, key) > (key != "zero")}
         least = next((need for need in Need if in_use.intersection(need.rules_out)), None)
-        self._watch = None if least is None else UpdateWatch(optimizer, self._stop, least, parameters)
+        others = parameters.by_name.values()
+        self._watch = None if least is None else UpdateWatch(optimizer, self._stop, least, others)
         self._finding: Finding | None = None
 
     def __call__(self) -> None:
@@ -64,3 +67,49 @@ class WatchedStep:
     def _stop(self, finding: Finding) -> None:
         self._finding = finding
         raise _Stop
+
+
+class WritesBetweenSteps:
+    """Passes on to the model what an optimizer writes to its stand-ins, as a schedule-free `eval()` does."""
+
+    def __init__(self, optimizer: Optimizer, context: ParallelContext, parameters: Parameters) -> None:
+        self._optimizer, self._context, self._parameters = optimizer, context, parameters
+        layout = context.layout
+        has_zero = layout.zero == 1 and layout.dp > 1
+        self._has_stand_ins = has_zero or layout.fsdp > 1 or parameters.has_masters
+        self._needs_publishing = has_zero and not parameters.has_masters  # Masters have their own check.
+        shards = parameters.optimized()
+        self._stand_ins = [x.tensor for x in shards if x.tensor is not parameters.by_name[x.name]]
+        self._addresses = [each.data_ptr() for each in self._stand_ins]
+        self._checksums: Tensor | None = None
+        self.note_published()
+
+    def note_published(self) -> None:
+        if not is_known(self._optimizer):
+            self._checksums = self._checksums_now()
+
+    def publish(self, label: str) -> None:
+        """All ranks call it before they use the model."""
+        if not self._has_stand_ins or is_known(self._optimizer):
+            return
+        if self._context.world.run_and_reduce(label, self._has_written, operator.or_):
+            with self._context.in_collectives():
+                self._parameters.publish().wait()
+            self.note_published()
+
+    def _has_written(self) -> bool:
+        if [each.data_ptr() for each in self._stand_ins] != self._addresses:
+            raise InputError(
+                f"{type(self._optimizer).__name__} assigned to a parameter's .data. Under this layout or "
+                "precision it holds stand-ins, so the model would never see that. Write in place, with "
+                "copy_(), or use layout='dp=N,zero=0' with a precision other than 'bf16-master'."
+            )
+        now = self._checksums_now()
+        return now is not None and (self._checksums is None or not torch.equal(now, self._checksums))
+
+    def _checksums_now(self) -> Tensor | None:
+        """By value, since a write through `.data` moves no version counter."""
+        if not (self._needs_publishing and self._stand_ins):
+            return None
+        words = (x.detach().view(torch.int16 if x.itemsize == 2 else torch.int32) for x in self._stand_ins)
+        return torch.stack([each.sum(dtype=each.dtype) for each in words])
