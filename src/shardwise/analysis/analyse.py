@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -13,6 +13,7 @@ from torch import nn
 from shardwise._torch_compat import BatchNorm, RunningNorm, has_gradient_hooks, has_step_hooks
 from shardwise.analysis.cuts import Crossings
 from shardwise.analysis.loss_normalization import FEWEST_ROWS, LossNormalization, find_normalization
+from shardwise.analysis.outside import Outside, find_outside
 from shardwise.analysis.parameter_uses import compute_dtype_names, describe_parameters
 from shardwise.analysis.trace import Trace
 from shardwise.analysis.tracer import NeedsBackward, trace
@@ -45,6 +46,7 @@ class ModelAnalysis:
     notes: tuple[str, ...]
     is_merged: bool = False
     """The model cannot be taken apart, so `structure` has the whole loss as its only unit."""
+    outside: Outside = field(default_factory=Outside)
 
     def applied_to(self, workload: Workload) -> Workload:
         """The workload with the units that `structure` describes."""
@@ -72,8 +74,9 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         )
         structure = _structure(workload, traced, normalization)
         refusals |= _state_refusals(workload, structure) | _hook_refusals(workload, structure)
+        outside = find_outside(probe, traced) if values else Outside()
         if values:
-            refusals |= optimizer_refusals(workload.optimizer, workload.device)
+            refusals |= outside.refusals | optimizer_refusals(workload.optimizer, workload.device)
     if normalization.refusal:
         refusals |= dict.fromkeys(_SPLITS_ROWS, normalization.refusal)
     notes = [f"The batch is kept whole: {normalization.refusal}."] if normalization.refusal else []
@@ -93,8 +96,9 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         trace=traced,
         normalization=normalization,
         refusals=refusals,
-        notes=tuple(notes),
+        notes=(*notes, *outside.notes),
         is_merged=workload.is_merged,
+        outside=outside,
     )
 
 

@@ -23,6 +23,7 @@ from shardwise.engine.optimizer import ShardedOptimizer, UpdateRule, check_no_st
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.progress import FIRST_LOSS_SCALE, Progress
 from shardwise.engine.result import StepResult
+from shardwise.engine.script_gradients import ScriptGradients
 from shardwise.engine.state import TrainingState
 from shardwise.errors import InputError, ShardwiseWarning
 from shardwise.model.optimizer import fused
@@ -99,6 +100,7 @@ class Engine:
         self._parameters, self._buffers, self._patches = model.parameters, model.buffers, model.patches
         self._undo.enter_context(fused(workload.optimizer, policy.master_dtype))
         self._optimizer = ShardedOptimizer(workload.optimizer, model.parameters, context, rule)
+        self._script = ScriptGradients(model)
         is_replicated = context.layout.dp == context.world.size and not model.parameters.has_masters
         self._ownership = Ownership(workload, is_replicated=is_replicated)
         self._splitter = BatchSplitter(context, analysis.structure.min_rows)
@@ -123,7 +125,11 @@ class Engine:
         if self._pending is not None:
             self.backward(batch, local=local)
             return self.update()
-        with self._forward_backward.reduced("step", batch, local=local) as result:
+        with (
+            self._script.set_aside(batch),
+            self._forward_backward.reduced("step", batch, local=local) as result,
+        ):
+            self._script.check_all_known(result.used, result.scale)
             self.progress.attempts += 1
             outcome = self._update(_Batches(results=[result]), result.scale, result.norm)
         _mark_trained(batch)
@@ -133,9 +139,12 @@ class Engine:
         earlier = self._pending
         batches = earlier or _Batches()
         try:
-            result, batches.gradients = self._forward_backward.accumulate(
-                "backward", batch, batches.gradients, local=local
-            )
+            with self._script.set_aside(batch):
+                result, batches.gradients = self._forward_backward.accumulate(
+                    "backward", batch, batches.gradients, local=local
+                )
+                self._script.check_all_known(result.used, result.scale)
+                self._script.withhold(reduce(operator.or_, (x.used for x in batches.results), result.used))
         except BaseException as error:
             self._pending = None
             if earlier is not None:  # Under some layouts, this batch is already mixed in with them.
@@ -155,15 +164,22 @@ class Engine:
                 raise InputError("update has no gradients to apply. Call backward(batch) first, or use step.")
             self._check_unchanged()
 
-        self._context.world.run_and_reduce("update", check, lambda *_: None)
+        with self._script.set_aside():
+            self._context.world.run_and_reduce("update", check, lambda *_: None)
         batches, self._pending = self._pending, None
         assert batches is not None
-        with self._forward_backward.reduced_from("update", batches.gradients, batches.used) as norm:
+        with (
+            self._script.set_aside(),
+            self._forward_backward.reduced_from("update", batches.gradients, batches.used) as norm,
+        ):
             return self._update(batches, 1.0, norm if batches.counted_losses else nan)
 
     def gradients(self, batch: Any) -> dict[str, Tensor | None]:
         while True:
-            with self._forward_backward.reduced("gradients", batch, local=False) as result:
+            with (
+                self._script.set_aside(batch),
+                self._forward_backward.reduced("gradients", batch, local=False) as result,
+            ):
                 if isfinite(result.norm) or (self.progress.loss_scale or 1) <= 1:
                     return self._full_gradients(result.scale)
             self.progress.adjust_scale(overflowed=True)
@@ -242,7 +258,9 @@ class Engine:
         skipped = not (any(map(isfinite, losses)) and isfinite(norm))
         is_overflow = isfinite(batches.loss) and (progress.loss_scale or 1) > 1  # Routine in fp16.
         if not skipped:
-            self._optimizer.step(scale, norm)
+            norm = self._script.norm_with_earlier(norm, scale) if self._rule.clip_norm else norm
+            with self._script.added(batches.used, scale, self._rule.clipping(norm)):
+                self._optimizer.step(scale, norm)
             progress.steps += 1
         elif not is_overflow:
             what = "a gradient" if isfinite(batches.loss) else "the loss"
@@ -263,7 +281,7 @@ class Engine:
             warnings.warn(message, ShardwiseWarning, stacklevel=stacklevel)
 
     def _full_gradients(self, scale: float) -> dict[str, Tensor | None]:
-        gradients = ((shard, shard.tensor.grad) for shard in self._optimizer.shards)
+        gradients = ((shard, shard.tensor.grad) for shard in self._parameters.with_gradients())
         shards = (replace(shard, tensor=grad.to_dense()) for shard, grad in gradients if grad is not None)
         tensors = ShardedTensors("gradients", self._context, shards)
         fulls = ((name, tensors.full_tensor(name, self._context.all_ranks)) for name in tensors.names)

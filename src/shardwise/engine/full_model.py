@@ -40,7 +40,9 @@ class FullModel:
         original_dtypes = {name: spec.dtype for name, spec in parameters.original.items()}
         self._types = parameters.compute_dtypes if compute_dtypes else original_dtypes
         if average is not None:
-            self._shards = {name: x for name, x in self._shards.items() if name not in parameters.trainable}
+            self._shards = {
+                name: x for name, x in self._shards.items() if name not in parameters.in_optimizer
+            }
             self._shards |= {shard.name: shard for shard in average}
         self._full_here = {name: shard.tensor for name, shard in self._shards.items() if shard.spec.is_whole}
         self._tensors = ShardedTensors(label, model.context, self._shards.values())
@@ -81,6 +83,7 @@ class FullModel:
         with ExitStack() as undo:
             undo.enter_context(self._patches.removed())
             for name, parameter in parameters.by_name.items():
+                undo.callback(setattr, parameter, "grad", parameter.grad)
                 undo.callback(parameter.requires_grad_, parameter.requires_grad)
                 undo.callback(parameters.set, name, parameter.data)
                 parameters.set(name, self._full_here.get(name))

@@ -40,6 +40,10 @@ class UpdateRule:
     """False if there is no scheduler, or if the user steps it."""
     ema: float | None
 
+    def clipping(self, norm: float) -> float:
+        """The factor by which `clip_grad_norm_` scales gradients of this norm."""
+        return 1.0 if self.clip_norm is None else min(1.0, self.clip_norm / (norm + 1e-6))
+
 
 class ShardedOptimizer:
     """Points the optimizer's parameter groups at what this rank updates, until `close`."""
@@ -83,8 +87,7 @@ class ShardedOptimizer:
         The gradients times `scale` are the true ones, and have this norm over all ranks.
         """
         rule, tensors = self._rule, [shard.tensor for shard in self.shards]
-        if rule.clip_norm is not None:
-            scale *= min(1.0, rule.clip_norm / (norm + 1e-6))  # As clip_grad_norm_ does.
+        scale *= rule.clipping(norm)
         if scale != 1:
             scale_all([tensor.grad for tensor in tensors if tensor.grad is not None], scale)
         self._step()

@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.errors import InputError
 from shardwise.integrations.transformers.models import find_configs, kv_cache_off
-from shardwise.model.optimizer import check_optimizer, optimized
+from shardwise.model.optimizer import check_optimizer
 from shardwise.model.patching import modes_kept
 from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.units import find_units, unwrap
+from shardwise.model.unoptimized import Unoptimized
 from shardwise.spec.precision import POLICIES, PRECISION_CHOICES, Precision
 
 Loss = Callable[[Any, Any], Any]
@@ -45,6 +46,7 @@ class Workload:
     frozen: tuple[nn.Module, ...]
     count: Count
     units: dict[str, nn.Module]
+    unoptimized: Unoptimized
 
     @classmethod
     def of(
@@ -58,6 +60,7 @@ class Workload:
         precision: Precision = "fp32",
         frozen: nn.Module | Sequence[nn.Module] = (),
         count: Count = None,
+        clips: bool = False,
     ) -> Self:
         frozen = (frozen,) if isinstance(frozen, nn.Module) else tuple(frozen)
         for name, module in [("model", model), *(("each of frozen", module) for module in frozen)]:
@@ -88,6 +91,7 @@ class Workload:
             frozen=frozen,
             count=count,
             units=find_units(model),
+            unoptimized=Unoptimized.of(model, optimizer, clips=clips),
         )
 
     @property
@@ -143,14 +147,13 @@ class Workload:
 
     @contextmanager
     def training_setup(self) -> Iterator[None]:
-        """Inside, parameters that the optimizer lacks are frozen, and `frozen` modules are in eval mode."""
-        trained = set(optimized(self.optimizer))
+        """Inside, parameters whose gradient nobody reads are frozen, and `frozen` modules in eval mode."""
+        unread = map(self.model.get_parameter, self.unoptimized.unread)
         with ExitStack() as undo:
-            for root in self.roots:
-                for parameter in root.parameters():
-                    if parameter.requires_grad and parameter not in trained:
-                        undo.callback(parameter.requires_grad_, True)
-                        parameter.requires_grad_(False)
+            for parameter in (*unread, *nn.ModuleList(self.frozen).parameters()):
+                if parameter.requires_grad:
+                    undo.callback(parameter.requires_grad_, True)
+                    parameter.requires_grad_(False)
             undo.enter_context(modes_kept(*self.frozen))
             for module in self.frozen:
                 module.eval()

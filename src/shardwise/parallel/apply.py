@@ -21,6 +21,7 @@ from shardwise.parallel.compile import Compiler
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.ddp import BucketGradient, Reducer
 from shardwise.parallel.fsdp import FSDP, ShardedGradient, ShardedStorage
+from shardwise.parallel.outside import OutsideTensors
 from shardwise.parallel.parameters import Parameters, ParameterSource
 from shardwise.parallel.patches import Patches
 from shardwise.parallel.pipeline.executor import PipelineExecutor
@@ -64,6 +65,7 @@ def apply_plan(
     of a unit go, from the outside in: the pipeline's replay, `fsdp`'s all-gather, recompute, and compile.
     """
     structure, policy = analysis.structure, workload.policy
+    outside = OutsideTensors(workload, analysis, context)
     _replace_empty_parameters(workload)
     undo.enter_context(workload.training_setup())
     undo.enter_context(_frozen_in_compute_dtypes(workload))
@@ -91,7 +93,7 @@ def apply_plan(
         for each in storages
         if each.bucket.kind.trainable
     ]
-    reducer = Reducer(gradients)
+    reducer = Reducer(gradients, outside)
     undo.callback(reducer.remove_hooks)
 
     # 5. What goes around each call of a unit, and the schedule that makes the calls.

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.model.outline import TensorSpec
-from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
 from shardwise.parallel.context import ParallelContext
@@ -30,6 +29,7 @@ class BucketKind(NamedTuple):
     compute_dtype: torch.dtype
     """What forward is given, and so what `fsdp` gathers."""
     trainable: bool
+    in_optimizer: bool
     stages: tuple[int, ...]
     role: Literal["replicated", "sharded", "partial"]
     """Under `tp`. A partial parameter is replicated, but each rank computes only a part of its gradient."""
@@ -100,7 +100,7 @@ def make_buckets(
     first_use = {described.name: min(described.segments, default=-1) for described in structure.parameters}
     names_by_kind: dict[BucketKind, list[str]] = defaultdict(list)
     for described in sorted(structure.parameters, key=lambda described: first_use[described.name])[::-1]:
-        kind = _kind(described, parameters[described.name], workload.policy, tp_plan, context)
+        kind = _kind(described, parameters[described.name], workload, tp_plan, context)
         names_by_kind[kind].append(described.name)
 
     def describe(name: str, kind: BucketKind, start: int) -> ParamInfo:
@@ -131,7 +131,7 @@ def make_buckets(
 def _kind(
     described: ParameterSpec,
     parameter: Tensor,
-    policy: PrecisionPolicy,
+    workload: Workload,
     tp_plan: TensorParallelPlan,
     context: ParallelContext,
 ) -> BucketKind:
@@ -146,16 +146,20 @@ def _kind(
         role = "sharded"
     elif context.layout.tp > 1 and described.name in tp_plan.partial_parameters:
         role = "partial"
+    policy = workload.policy
     compute_dtype = policy.compute_dtype(parameter)
     calls: tuple[int, ...] = ()
     if context.layout.fsdp > 1:
         compute_dtype = policy.half_dtype if described.autocast_only and policy.half_dtype else compute_dtype
         calls = gathering_calls(described)
-    return BucketKind(policy.master_dtype(parameter), compute_dtype, described.trainable, stages, role, calls)
+    in_optimizer = described.trainable and described.name not in workload.unoptimized.with_gradient
+    return BucketKind(
+        policy.master_dtype(parameter), compute_dtype, described.trainable, in_optimizer, stages, role, calls
+    )
 
 
 def _shards_update(kind: BucketKind, context: ParallelContext) -> bool:
-    return kind.trainable and context.layout.zero == 1 and context.layout.dp > 1
+    return kind.in_optimizer and context.layout.zero == 1 and context.layout.dp > 1
 
 
 def _alignment(kind: BucketKind) -> int:

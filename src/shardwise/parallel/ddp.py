@@ -16,6 +16,7 @@ from shardwise.distributed.groups import Group, Work
 from shardwise.errors import LayoutError
 from shardwise.parallel.buckets import Bucket, ParamInfo
 from shardwise.parallel.context import ParallelContext
+from shardwise.parallel.outside import OutsideTensors
 from shardwise.parallel.storage import BucketStorage
 
 
@@ -23,7 +24,7 @@ from shardwise.parallel.storage import BucketStorage
 class LocalGradients:
     """One rank's gradients before they are summed over `dp`, kept apart from the model between calls."""
 
-    tensors: dict[Bucket | ParamInfo, Tensor] = field(default_factory=dict)
+    tensors: dict[Bucket | ParamInfo | Tensor, Tensor] = field(default_factory=dict)
     used: int = 0
     """A bit for each parameter that has had a gradient on this rank, at `ParamInfo.index`."""
 
@@ -192,7 +193,9 @@ class Reducer:
     So the collectives match even when ranks take different branches, and their gradients arrive otherwise.
     """
 
-    def __init__(self, gradients: list[BucketGradient]) -> None:
+    def __init__(self, gradients: list[BucketGradient], outside: OutsideTensors) -> None:
+        self.outside = outside
+        """Their gradients are kept and discarded with the buckets', and summed only at the update."""
         self._gradients = gradients
         self._reduced = [gradient for gradient in gradients if gradient.is_reduced]
         self._due: deque[BucketGradient] = deque()
@@ -232,7 +235,7 @@ class Reducer:
             gradient.finish_reduce()
 
     def used(self) -> int:
-        return sum(gradient.used() for gradient in self._gradients)
+        return sum(gradient.used() for gradient in self._gradients) | self.outside.used()
 
     def has_gradients(self) -> bool:
         return any(gradient.has_gradients() for gradient in self._gradients)
@@ -256,15 +259,20 @@ class Reducer:
         taken = LocalGradients()
         for gradient in self._gradients:
             gradient.move_to(taken)
+        taken.tensors.update(self.outside.gradients().items())
+        self.outside.clear()
         return taken
 
     def put(self, taken: LocalGradients) -> None:
         for gradient in self._gradients:
             gradient.move_from(taken)
+        for tensor in self.outside.tensors:
+            tensor.grad = taken.tensors.pop(tensor, None)
 
     def clear(self) -> None:
         for gradient in self._gradients:
             gradient.clear()
+        self.outside.clear()
         self._due.clear()
         self._awaited.clear()
         self._started.clear()

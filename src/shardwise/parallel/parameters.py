@@ -43,6 +43,7 @@ class Parameters:
         self.original = {name: TensorSpec.of(parameter) for name, parameter in self.by_name.items()}
         """Each parameter's shape, type and strides in the user's model."""
         self.trainable = frozenset(x.name for each in buckets if each.kind.trainable for x in each.infos)
+        self.in_optimizer = self.trainable.difference(workload.unoptimized.with_gradient)
         self.master_dtypes = {info.name: bucket.kind.dtype for bucket in buckets for info in bucket.infos}
         self.compute_dtypes = {name: workload.policy.compute_dtype(x) for name, x in self.by_name.items()}
         self.has_masters = workload.policy.has_masters(workload.model)
@@ -119,6 +120,10 @@ class Parameters:
 
     def optimized(self) -> list[LocalShard]:
         """What this rank's optimizer updates."""
+        return [shard for shard in self.with_gradients() if shard.name in self.in_optimizer]
+
+    def with_gradients(self) -> list[LocalShard]:
+        """The tensors that are handed the summed gradients, whether or not the optimizer has them."""
         return [shard for storage in self._storages for shard in storage.optimized.values()]
 
     def publish(self) -> Work:

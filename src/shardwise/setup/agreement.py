@@ -29,6 +29,7 @@ def workload_of(arguments: TrainerArguments, device: torch.device) -> Workload:
         precision=arguments.precision,
         frozen=arguments.frozen,
         count=arguments.count,
+        clips=arguments.clip_norm is not None,
     )
 
 
@@ -62,6 +63,7 @@ def _description(workload: Workload, arguments: TrainerArguments) -> list[str]:
     settings = ("precision", "clip_norm", "ema", "init_from", "scheduler_step")
     lines = [f"{name}={getattr(arguments, name)!r}" for name in settings]
     lines.append(f"{type(workload.optimizer).__name__} with {len(workload.optimizer.param_groups)} group(s)")
+    lines += (f"{name} in another optimizer" for name in workload.unoptimized.stepped)
     roots = nn.ModuleList([workload.model, *workload.frozen])
     lines += (
         f"{name.removeprefix('0.')} {_describe_parameter(parameter)}"

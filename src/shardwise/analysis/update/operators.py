@@ -33,7 +33,7 @@ def base_name(operator: Any) -> str:
 @cache
 def works_on_lists(operator: Any) -> bool:
     """Whether it is one operation for each index of its lists of tensors."""
-    return operator.namespace == "aten" and operator.__name__.startswith(("_foreach_", "_fused_"))
+    return str(operator).startswith(("aten._foreach_", "aten._fused_"))
 
 
 def takes_only_shape(operator: Any) -> bool:
