@@ -265,15 +265,11 @@ BAD_STARTS = {
     "closure": (closure_optimizer, InputError, "LBFGS needs a closure"),
     "several optimizers": (lambda: {"optimizer": [sgd(case().model)] * 2}, InputError, "one optimizer"),
     "row counts": (
-        lambda: {"example": sequences(4, 0) | {"other": torch.zeros(3, 6, 8)}},
-        InputError,
-        r"batch\['other'\] has 3",
+        lambda: {"example": sequences(4, 0) | {"weights": torch.ones(3)}},
+        LayoutError,
+        r"batch\['weights'\] has 3. To split it",
     ),
-    "only lists": (
-        lambda: {"example": {"images": [torch.zeros(3, 4, 4)] * 2, "labels": [0, 1]}},
-        InputError,
-        "holds only lists",
-    ),
+    "no example": (lambda: {"example": None}, InputError, "has no rows"),
     "gradient hook": (
         partial(hooked, lambda model, _: model.head.bias.register_hook(torch.sign)),
         LayoutError,
@@ -304,7 +300,7 @@ def test_a_bad_start_gets_one_message_on_every_rank(ranks, name):
     assert len(set(ranks(3, refusal))) == 1
 
 
-@pytest.mark.parametrize("layout", ["dp=2", "pp=2"])
+@pytest.mark.parametrize("layout", ["dp=2", "pp=2,microbatches=2"])
 def test_a_bad_step_gets_one_message_on_every_rank_and_changes_nothing(ranks, layout):
     def train():
         model, batch = case().model, sequences(4, 0)

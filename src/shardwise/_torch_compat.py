@@ -3,9 +3,10 @@
 Those that patch torch are context managers, and put back what they replaced.
 """
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -251,6 +252,45 @@ def blend_all(tensors: list[torch.Tensor], towards: list[torch.Tensor], share: f
 def register_replicated_parameters(replica: Any) -> None:
     """Makes `parameters()` list the copies in one module of an `nn.DataParallel` replica."""
     replica._parameters.update(replica._former_parameters)
+
+
+_COLLECTIVES = tuple(
+    name
+    for name in vars(torch.distributed.ProcessGroup)
+    if name.lstrip("_").startswith(
+        ("all", "barrier", "broadcast", "gather", "monitored_barrier", "recv", "reduce", "scatter", "send")
+    )
+)
+
+
+@contextmanager
+def collectives_intercepted(before: Callable[[Any, FrameType], None]) -> Iterator[None]:
+    """Calls `before` ahead of each collective, with its process group and the frame that calls the group.
+
+    Callers import torch.distributed's functions by name, so the group's own methods are replaced.
+    """
+    group_class = torch.distributed.ProcessGroup
+    methods = {name: vars(group_class)[name] for name in _COLLECTIVES}
+
+    def preceded(method: Any) -> Callable[..., Any]:
+        def call(group: "torch.distributed.ProcessGroup", /, *args: Any, **kwargs: Any) -> Any:
+            before(group, sys._getframe(1))
+            return method.__get__(group, group_class)(*args, **kwargs)
+
+        return call
+
+    for name, method in methods.items():
+        setattr(group_class, name, preceded(method))
+    try:
+        yield
+    finally:
+        for name, method in methods.items():
+            setattr(group_class, name, method)
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running this code, as it does on threads of its own for GPUs."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def is_open(group: "torch.distributed.ProcessGroup") -> bool:

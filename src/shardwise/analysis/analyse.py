@@ -18,7 +18,6 @@ from shardwise.analysis.parameter_uses import compute_dtype_names, describe_para
 from shardwise.analysis.trace import Trace
 from shardwise.analysis.tracer import NeedsBackward, trace
 from shardwise.analysis.update.check import optimizer_refusals
-from shardwise.data.batch import count_rows
 from shardwise.errors import InputError
 from shardwise.integrations.transformers.models import can_generate
 from shardwise.model.out_of_memory import is_out_of_memory, shortage_explained, unless_out_of_memory
@@ -77,9 +76,9 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         outside = find_outside(probe, traced) if values else Outside()
         if values:
             refusals |= outside.refusals | optimizer_refusals(workload.optimizer, workload.device)
-    if normalization.refusal:
-        refusals |= dict.fromkeys(_SPLITS_ROWS, normalization.refusal)
-    notes = [f"The batch is kept whole: {normalization.refusal}."] if normalization.refusal else []
+    if kept_whole := workload.batch_format.refusal or normalization.refusal:
+        refusals |= dict.fromkeys(_SPLITS_ROWS, kept_whole)
+    notes = [f"The batch is kept whole: {kept_whole}."] if kept_whole else []
     notes += [normalization.warning] if normalization.warning else []
     if normalization.on_pairs_only:
         notes.append(
@@ -130,7 +129,7 @@ def _rows_to_check(workload: Workload, traced: Trace) -> int:
     outputs = (value for node in traced.nodes for value in node.outputs if not value.is_view)
     largest = max(prod(value.shape) * value.dtype.itemsize for value in outputs)
     fitting = _CHECK_BYTES * traced.rows // max(largest, 1)
-    return max(FEWEST_ROWS, min(count_rows(workload.example), 32, fitting))
+    return max(FEWEST_ROWS, min(workload.example_rows, 32, fitting))
 
 
 def _structure(workload: Workload, traced: Trace, normalization: LossNormalization) -> Structure:

@@ -147,11 +147,12 @@ class _Runner:
         """The first `rows` rows of the example, together and in unequal slices."""
 
         def run_all(rows: int, min_rows: int) -> _Slices:
-            batch = resize_rows(example, rows)
-            rows = count_rows(batch)
+            batch_format = self.probe.workload.batch_format
+            batch = resize_rows(example, rows, batch_format)
+            rows = count_rows(batch, batch_format)
             stops = {min(min_rows, rows), rows} | ({rows // 2} if rows >= 4 * min_rows + 2 else set())
             bounds = zip([0, *sorted(stops)], sorted(stops), strict=False)
-            parts = [self.run(slice_rows(batch, start, stop)) for start, stop in bounds]
+            parts = [self.run(slice_rows(batch, start, stop, batch_format)) for start, stop in bounds]
             return _Slices(self.run(batch), parts, min_rows)
 
         try:
@@ -249,7 +250,7 @@ def _check_rows(runner: _Runner, rows: int) -> LossNormalization:
 def _check_pairs(runner: _Runner, rows: int) -> LossNormalization | None:
     """Checks neighbouring rows, each two against the same two one by one. None if they show too little."""
     workload = runner.probe.workload
-    pairs = max(min(rows, count_rows(workload.example)) - 1, 1)
+    pairs = max(min(rows, workload.example_rows) - 1, 1)
     passed: list[LossNormalization] = []
     for example in islice(workload.examples(1), min(pairs, _MOST_TRIES)):
         slices = runner.run_slices(example, 2)
@@ -291,7 +292,7 @@ def _judge_without_chance(runner: _Runner, example: Any, slices: _Slices) -> Los
         model = runner.probe.workload.model
         with runner.probe.trial(), modes_kept(model):
             model.eval()
-            slices = runner.run_slices(example, count_rows(batch))
+            slices = runner.run_slices(example, count_rows(batch, runner.probe.workload.batch_format))
             if slices.whole.is_finite:
                 normalization = _judge(runner, slices, can_check=not runner.is_random(batch))
     return normalization
@@ -309,7 +310,7 @@ def _judge(runner: _Runner, slices: _Slices, *, can_check: bool = True) -> LossN
             _adds_up(whole, parts, weights, tolerance) and _each_adds_up(whole, parts, sites, tolerance)
         )
 
-    by_rows = [float(count_rows(part.batch)) for part in parts]
+    by_rows = [float(count_rows(part.batch, workload.batch_format)) for part in parts]
     options: list[tuple[LossNormalization, list[float] | None]] = [
         (LossNormalization("rows", min_rows=min_rows), by_rows),
         (LossNormalization("sum", min_rows=min_rows), None),

@@ -43,7 +43,7 @@ def trace(probe: Probe, rows: int, skip_repeats: bool = False) -> Trace:
     """Traces one forward on `rows` rows. No activation is kept, so it needs little memory."""
     workload = probe.workload
     batch = workload.sample(rows)
-    recorder = _Recorder(workload, count_rows(batch), skip_repeats)
+    recorder = _Recorder(workload, count_rows(batch, workload.batch_format), skip_repeats)
     with (
         forward_only(probe),
         recorder.following_modules(),

@@ -1,60 +1,52 @@
-"""A batch's rows: counting, slicing and moving them."""
+"""A batch's rows: counting, slicing and moving them.
 
-import dataclasses
+The functions on rows take the example's format, `Workload.batch_format`. Without it they read the format from
+the batch itself, which is safe only for the example: in a slice or a later batch, sizes may agree by chance.
+"""
+
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.data.tree import children, leaves, map_tensors, rebuild, tensors_in
+from shardwise.data.batch_format import BatchFormat, Field, batch_formats, slices_itself
+from shardwise.data.tree import Path, leaves, map_tensors, member_at, tensors_in, with_members
 from shardwise.errors import InputError
 
 _FINGERPRINT_NUMEL = 1 << 14
 _PRIME = 2**31 - 1
 
 
-def count_rows(batch: Any) -> int:
-    """The batch size: dimension 0 of its tensors. A tensor with one row is broadcast, and does not count."""
-    fields = dict(_row_counts(batch, "batch"))
-    if not fields:
-        raise InputError(
-            f"The batch ({type(batch).__name__}) holds no tensor with rows. A batch is any nesting of "
-            "tensors, mappings, tuples, lists and dataclasses, with rows along dimension 0."
-        )
-    counts = set(fields.values()) - {1} or {1}
-    if len(counts) > 1:
-        found = ", ".join(f"{path} has {rows}" for path, rows in list(fields.items())[:8])
-        raise InputError(
-            f"The batch's fields disagree on its row count: {found}. Rows must lie along dimension 0. "
-            "Keep other tensors (class weights) outside the batch, or make the batch a dataclass with "
-            "its own __len__ and slicing."
-        )
-    return counts.pop()
+def count_rows(batch: Any, batch_format: BatchFormat | None = None) -> int:
+    """The batch size. An opaque batch counts as one row."""
+    return _read(batch, batch_format)[1]
 
 
-def slice_rows(batch: Any, start: int, stop: int) -> Any:
-    """These rows of every field that has one entry a row. The other fields are kept whole."""
-    return _select(batch, count_rows(batch), lambda field: field[start:stop], slice(start, stop))
+def why_unsplittable(batch: Any, batch_format: BatchFormat | None = None) -> str | None:
+    """Why this batch cannot be cut into slices, as a clause. None if it can."""
+    batch_format, rows = _read(batch, batch_format)
+    return batch_format.refusal or batch_format.misfit(batch, rows)
 
 
-def resize_rows(batch: Any, rows: int) -> Any:
+def slice_rows(batch: Any, start: int, stop: int, batch_format: BatchFormat | None = None) -> Any:
+    """These rows of every field that has rows. The other fields, and a list's items, are the same objects."""
+    batch_format, rows = _read(batch, batch_format)
+    return _select(batch, batch_format, rows, [range(rows)[start:stop]])
+
+
+def resize_rows(batch: Any, rows: int, batch_format: BatchFormat | None = None) -> Any:
     """A copy of the first `rows` rows, repeated if there are too few.
 
-    A batch that slices itself cannot be repeated, so it may come back shorter.
+    A batch that is opaque or slices itself cannot be repeated, so it may come back shorter.
     """
-    have = count_rows(batch)
-    if rows <= have or any(_slices_itself(node) for node in _nodes(batch)):
-        return map_tensors(Tensor.clone, slice_rows(batch, 0, rows))
-    order = [row % have for row in range(rows)]
-
-    def repeat(field: Any) -> Any:
-        kind: Any = type(field)
-        return kind(field[row] for row in order) if isinstance(field, Sequence) else field[order]
-
-    return _select(batch, have, repeat, slice(None))
+    batch_format, have = _read(batch, batch_format)
+    if batch_format.refusal or any(slices_itself(each.value) for each in batch_format.fields(batch, have)):
+        rows = min(rows, have)
+    spans = [range(min(have, rows - start)) for start in range(0, rows, have)]
+    return map_tensors(Tensor.clone, _select(batch, batch_format, have, spans))
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -75,7 +67,7 @@ def pinned(batch: Any) -> Any:
 
 
 def batch_bytes(batch: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(batch))
+    return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
 
 
 def fingerprint(batch: Any, *, host_only: bool = False) -> int:
@@ -117,66 +109,45 @@ def _sampled_bytes(tensor: Tensor) -> Tensor:
     return sample.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-def _slices_itself(node: Any) -> bool:
-    is_dataclass = dataclasses.is_dataclass(node) and not isinstance(node, Mapping)
-    return is_dataclass and hasattr(node, "__len__") and hasattr(node, "__getitem__")
+def _read(batch: Any, batch_format: BatchFormat | None) -> tuple[BatchFormat, int]:
+    """A batch that shares no field with the example, as `predict`'s may, has a format of its own."""
+    if batch_format is None or (rows := batch_format.rows_in(batch)) is None:
+        batch_format = batch_formats(batch)[0]
+        rows = batch_format.rows_in(batch)
+    assert rows is not None
+    return batch_format, rows
 
 
-def _nodes(node: Any) -> Iterator[Any]:
-    yield node
-    for member in (children(node) or {}).values():
-        yield from _nodes(member)
+def _select(batch: Any, batch_format: BatchFormat, rows: int, spans: Sequence[range]) -> Any:
+    """The batch of these spans of rows, one after another."""
+    if why := batch_format.refusal or batch_format.misfit(batch, rows):
+        if list(spans) == [range(rows)]:
+            return batch
+        raise InputError(f"This batch cannot be split: {why}.")
+    fields = list(batch_format.fields(batch, rows))
+    changes = {each.path: _take(each.value, spans) for each in fields if each.kind in ("rows", "items")}
+    packed = [each for each in fields if each.kind == "packed"]
+    return with_members(batch, changes | _take_packed(batch, batch_format, packed, spans))
 
 
-def _row_counts(node: Any, path: str) -> Iterator[tuple[str, int]]:
-    """The path and row count of each field. A list with one entry a row is not looked into."""
-    members = children(node)
-    if _slices_itself(node) or (isinstance(node, Tensor | np.ndarray) and node.ndim > 0):
-        yield path, len(node)
-    elif members is not None:
-        found = {key: dict(_row_counts(member, f"{path}[{key!r}]")) for key, member in members.items()}
-        plain = {rows for key in members if not _is_list(members[key]) for rows in found[key].values()}
-        if not plain:
-            _check_lists(members, path)
-        for key, member in members.items():
-            is_per_row = _is_list(member) and len(member) in plain
-            if not is_per_row:
-                yield from found[key].items()
+def _take(field: Any, spans: Sequence[range]) -> Any:
+    if len(spans) == 1:
+        return field[spans[0].start : spans[0].stop]
+    order = [row for span in spans for row in span]
+    kind: Any = type(field)
+    return kind(field[row] for row in order) if isinstance(field, Sequence) else field[order]
 
 
-def _check_lists(members: dict[Any, Any], path: str) -> None:
-    """Refuses a list of tensors beside an equally long list of labels: a slice of them is ambiguous."""
-    lists = [member for member in members.values() if _is_list(member) and member]
-    if {len(each) for each in lists if tensors_in(each)} & {
-        len(each) for each in lists if not tensors_in(each)
-    }:
-        raise InputError(
-            f"{path} holds only lists, so its rows cannot be told from a tensor's first dimension. Make one "
-            "of them a tensor with one entry a row, such as the labels."
-        )
-
-
-def _is_list(node: Any) -> bool:
-    return type(node) in (list, tuple)
-
-
-def _select(node: Any, rows: int, pick: Callable[[Any], Any], span: slice, *, nested: bool = False) -> Any:
-    if _slices_itself(node):
-        return node[span]
-    if isinstance(node, Tensor | np.ndarray):
-        return pick(node) if node.ndim > 0 and len(node) == rows else node
-    members = children(node)
-    if members is None:
-        return node
-    if nested and _is_per_row(node, rows):
-        return pick(node)
-    picked = {key: _select(member, rows, pick, span, nested=True) for key, member in members.items()}
-    return rebuild(node, picked)
-
-
-def _is_per_row(node: Any, rows: int) -> bool:
-    """Whether a list has one entry a row. If its tensors all have `rows` rows, it is a list of fields."""
-    if not _is_list(node) or len(node) != rows:
-        return False
-    tensors = tensors_in(node)
-    return not tensors or any(tensor.shape[:1] != (rows,) for tensor in tensors)
+def _take_packed(
+    batch: Any, batch_format: BatchFormat, fields: list[Field], spans: Sequence[range]
+) -> dict[Path, Tensor]:
+    packings = {batch_format.packed[each.path] for each in fields}
+    entries = {each: each.entries_of(member_at(batch, each.key), spans) for each in packings}
+    taken = {}
+    for path, value, _ in fields:
+        packing = batch_format.packed[path]
+        positions, rows = entries[packing]
+        taken[path] = value[positions.to(value.device)]
+        if path == packing.key:
+            packing.renumber(taken[path], rows)
+    return taken

@@ -9,6 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+Path = tuple[Any, ...]
+"""The keys, indices and field names that lead to a member."""
+
 
 def children(node: Any) -> dict[Any, Any] | None:
     """A container's members by key, index or field name. None for anything else."""
@@ -42,6 +45,24 @@ def rebuild(node: Any, members: dict[Any, Any]) -> Any:
         for name, member in members.items():
             object.__setattr__(clone, name, member)  # Frozen dataclasses too.
     return clone
+
+
+def member_at(tree: Any, path: Path) -> Any:
+    """None if there is no such member."""
+    for key in path:
+        tree = (children(tree) or {}).get(key)
+    return tree
+
+
+def with_members(tree: Any, changes: Mapping[Path, Any]) -> Any:
+    """`tree` with the members at these paths replaced. Untouched containers are reused."""
+    if () in changes or not changes:
+        return changes.get((), tree)
+    by_key: dict[Any, dict[Path, Any]] = {}
+    for path, value in changes.items():
+        by_key.setdefault(path[0], {})[path[1:]] = value
+    members = children(tree) or {}
+    return rebuild(tree, members | {key: with_members(members[key], by_key[key]) for key in by_key})
 
 
 def leaves(tree: Any) -> Iterator[Any]:

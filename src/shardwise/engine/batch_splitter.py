@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from shardwise.data.batch import count_rows, device_fingerprint, fingerprint, slice_rows
+from shardwise.data.batch import count_rows, device_fingerprint, fingerprint, slice_rows, why_unsplittable
+from shardwise.data.batch_format import BatchFormat
 from shardwise.data.loader import Loader, Share
 from shardwise.distributed.errors import name_ranks
 from shardwise.errors import InputError, RankError
@@ -63,8 +64,9 @@ class _Agreement(NamedTuple):
 class BatchSplitter:
     """Splits batches among the replicas, and checks that the ranks passed the same one."""
 
-    def __init__(self, context: ParallelContext, min_rows: int) -> None:
+    def __init__(self, context: ParallelContext, batch_format: BatchFormat, min_rows: int) -> None:
         self._context = context
+        self._format = batch_format
         self._min_rows = min_rows
         self._split = lru_cache(partial(_split, shares=context.plan.shares, min_rows=min_rows))
 
@@ -127,7 +129,7 @@ class BatchSplitter:
         def contribute() -> tuple[_Agreement, Any]:
             mine.append(summarise())
             summary, on_device = mine[0]
-            own_rows = _own_rows(batch, summary)
+            own_rows = self._own_rows(batch, summary)
             rows = {} if own_rows is None or context.is_idle else {own_rows: 1 << context.replica}
             agreement = _Agreement(summary[:2], self.weighted_checksum(summary), rows)
             return agreement, job and job[0](self._local_batch(label, batch, summary, on_device, agreement))
@@ -172,7 +174,7 @@ class BatchSplitter:
             rows = batch.rows_by_replica
         else:
             rows = self._split(summary.rows)
-            batch = rows_of_part(batch, rows, context.replica)
+            batch = self.rows_of_part(batch, rows, context.replica)
         if not any(rows):
             raise InputError(f"The batch given to {label} has no rows. Leave empty batches out.")
         return LocalBatch(
@@ -185,6 +187,37 @@ class BatchSplitter:
             return [rows] if rows else []
         return [count for count in split_rows(rows, [1.0] * parts, self._min_rows) if count]
 
+    def parts_of(self, batch: Any, parts: int) -> list[int]:
+        """As `even_parts`, with a single part for a batch that cannot be split."""
+        can_split = parts > 1 and not why_unsplittable(batch, self._format)
+        return self.even_parts(count_rows(batch, self._format), parts if can_split else 1)
+
+    def rows_of_part(self, batch: Any, rows: Sequence[int], part: int) -> Any:
+        """One part of a batch that is cut into parts of these sizes. None if it has no rows."""
+        if not rows[part] or rows[part] == sum(rows):
+            return batch if rows[part] else None
+        start = sum(rows[:part])
+        return slice_rows(batch, start, start + rows[part], self._format)
+
+    def _own_rows(self, batch: Any, summary: _BatchSummary) -> int | None:
+        """The rows of a batch that only this replica has. A `collate_fn` may change their number."""
+        if isinstance(batch, Share):
+            return self._checked_rows(batch.batch)
+        return summary.rows if summary.kind == "local" else None
+
+    def _checked_rows(self, batch: Any) -> int:
+        """A batch's rows. Any batch will do for a layout that does not split it."""
+        if batch is None:
+            return 0
+        layout = self._context.layout
+        if layout.replicas * layout.microbatches > 1 and (why := why_unsplittable(batch, self._format)):
+            raise InputError(
+                f"{layout} cannot split this batch as it does the example: {why}. If the batch is meant to "
+                "be so, pass it as the example, or use a layout that keeps batches whole, such as "
+                "'single,microbatches=1'."
+            )
+        return count_rows(batch, self._format)
+
     def _summarise(
         self, batch: Any, local: bool, setting: Hashable, defer: bool
     ) -> tuple[_BatchSummary, Tensor | None]:
@@ -193,7 +226,7 @@ class BatchSplitter:
             if len(batch.rows_by_replica) != context.layout.replicas:
                 raise InputError("This batch comes from another trainer's batches(). Use this trainer's own.")
             return _BatchSummary("share", setting, sum(batch.rows_by_replica), batch.token), None
-        rows = 0 if local and batch is None else count_rows(batch)
+        rows = self._checked_rows(batch)
         has_peers = (context.ranks_per_replica if local else context.world.size) > 1
         checksum = fingerprint(batch, host_only=defer) if has_peers else 0
         on_device = device_fingerprint(batch, context.device) if has_peers and defer else None
@@ -211,21 +244,6 @@ class BatchSplitter:
                     "batches with local=True. Choose the share, and seed its augmentation, by "
                     "trainer.replica and trainer.replicas, not by rank. Or use shardwise.Loader."
                 )
-
-
-def _own_rows(batch: Any, summary: _BatchSummary) -> int | None:
-    """The rows of a batch that only this replica has. A `collate_fn` may give more or fewer than it took."""
-    if isinstance(batch, Share):
-        return 0 if batch.batch is None else count_rows(batch.batch)
-    return summary.rows if summary.kind == "local" else None
-
-
-def rows_of_part(batch: Any, rows: Sequence[int], part: int) -> Any:
-    """One part of a batch that is cut into parts of these sizes. None if it has no rows."""
-    if not rows[part] or rows[part] == sum(rows):
-        return batch if rows[part] else None
-    start = sum(rows[:part])
-    return slice_rows(batch, start, start + rows[part])
 
 
 def _split(rows: int, shares: Sequence[float], min_rows: int) -> tuple[int, ...]:

@@ -103,7 +103,7 @@ class Engine:
         self._script = ScriptGradients(model)
         is_replicated = context.layout.dp == context.world.size and not model.parameters.has_masters
         self._ownership = Ownership(workload, is_replicated=is_replicated)
-        self._splitter = BatchSplitter(context, analysis.structure.min_rows)
+        self._splitter = BatchSplitter(context, workload.batch_format, analysis.structure.min_rows)
         self._forward_backward = ForwardBackward(
             model,
             self._splitter,

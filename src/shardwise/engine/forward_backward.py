@@ -18,7 +18,7 @@ from torch import Tensor
 from shardwise.analysis.loss_normalization import LossNormalization
 from shardwise.data.batch import batch_bytes, pinned
 from shardwise.data.rng_state import rng_state_kept
-from shardwise.engine.batch_splitter import BatchSplitter, LocalBatch, rows_of_part
+from shardwise.engine.batch_splitter import BatchSplitter, LocalBatch
 from shardwise.engine.metrics import LossTotals, scalars_on_host
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.progress import Progress
@@ -254,7 +254,7 @@ class ForwardBackward:
         # Empty microbatches come first, so that the last backward has work to hide the reduction behind.
         microbatches: list[Microbatch | None] = [None] * (split.most_microbatches - len(sizes))
         for part in range(len(sizes)):
-            rows = rows_of_part(mine.batch, sizes, part)
+            rows = self._splitter.rows_of_part(mine.batch, sizes, part)
             count = count_before_forward(self._workload, split.normalization, rows)
             rows = pinned(rows) if self._context.device.type == "cuda" else rows
             microbatches.append(Microbatch(rows, count) if count else None)

@@ -18,7 +18,7 @@ from shardwise.analysis.loss_terms import Terms
 from shardwise.data.batch import count_rows, to_device
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.data.tree import map_tensors
-from shardwise.engine.batch_splitter import BatchSplitter, rows_of_part
+from shardwise.engine.batch_splitter import BatchSplitter
 from shardwise.engine.full_model import FullModel
 from shardwise.engine.metrics import LossTotals
 from shardwise.engine.ownership import Ownership
@@ -83,7 +83,9 @@ class Inference:
 
         def on_rows(rows: Any) -> tuple[int, Any]:
             with workload.autocast():
-                return count_rows(rows), map_tensors(_for_sending, fn(workload.model, rows))
+                return count_rows(rows, workload.batch_format), map_tensors(
+                    _for_sending, fn(workload.model, rows)
+                )
 
         with self._running("predict") as run:
             return join_predictions(run(batch, on_rows))
@@ -134,12 +136,13 @@ class Inference:
         results: list[T] = []
         if batch is not None:
             members = context.ranks_per_replica if self._splits_rows else 1
-            sizes = self._splitter.even_parts(count_rows(batch), members * layout.microbatches)
+            sizes = self._splitter.parts_of(batch, members * layout.microbatches)
             seed = mix_seed(self._progress.seed, -1, *self._rng_key, context.world.rank)
             with rng_state_kept(context.device), self._ownership.inside(), torch.no_grad():
                 seed_everything(context.device, seed)
                 parts = (part for part in range(len(sizes)) if part * members // len(sizes) == member)
-                results = [on_rows(to_device(rows_of_part(batch, sizes, x), context.device)) for x in parts]
+                slices = (self._splitter.rows_of_part(batch, sizes, part) for part in parts)
+                results = [on_rows(to_device(each, context.device)) for each in slices]
         return (context.replica, member), results
 
 

@@ -12,7 +12,9 @@ from shardwise.errors import InputError
 
 
 def join_predictions(slices: Sequence[tuple[int, Any]]) -> Any:
-    """`slices` gives each one's rows and result, in row order."""
+    """`slices` gives each one's rows and result, in row order. A batch in one slice may give anything."""
+    if len(slices) == 1:
+        return slices[0][1]
     return _join([rows for rows, _ in slices], [result for _, result in slices], "result")
 
 

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
+from shardwise.data.batch_format import BatchFormat, batch_formats
 from shardwise.errors import InputError
 from shardwise.integrations.transformers.models import find_configs, kv_cache_off
+from shardwise.model.no_collectives import collectives_refused
 from shardwise.model.optimizer import check_optimizer
 from shardwise.model.patching import modes_kept
 from shardwise.model.precision import PrecisionPolicy
@@ -41,6 +43,7 @@ class Workload:
     optimizer: Optimizer
     loss: Loss
     example: Any
+    batch_format: BatchFormat
     device: torch.device
     precision: Precision
     frozen: tuple[nn.Module, ...]
@@ -79,13 +82,15 @@ class Workload:
         if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
             raise InputError("The model has lazy layers of unknown size. Call it once before this.")
         check_optimizer(optimizer, model)
-        if count_rows(example) == 0:
+        batch_format = batch_formats(example)[0]
+        if example is None or count_rows(example, batch_format) == 0:
             raise InputError("The example has no rows. Give one batch of the largest shape in training.")
         return cls(
             model=model,
             optimizer=optimizer,
             loss=loss,
             example=example,
+            batch_format=batch_format,
             device=device,
             precision=precision,
             frozen=frozen,
@@ -97,6 +102,15 @@ class Workload:
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
         return dict(self.model.named_parameters())
+
+    @property
+    def has_rows(self) -> bool:
+        """False if batches are opaque: each then counts as one row, and no layout splits it."""
+        return self.batch_format.refusal is None
+
+    @property
+    def example_rows(self) -> int:
+        return count_rows(self.example, self.batch_format)
 
     @property
     def roots(self) -> tuple[nn.Module, ...]:
@@ -119,23 +133,23 @@ class Workload:
 
     def sample(self, rows: int) -> Any:
         """A batch of `rows` rows of the example, on the device."""
-        return to_device(resize_rows(self.example, rows), self.device)
+        return to_device(resize_rows(self.example, rows, self.batch_format), self.device)
 
     def examples(self, rows: int) -> Iterator[Any]:
         """The example from row 0 on, then from row `rows` on, and so on.
 
         For a check on `rows` rows, whose loss is NaN if those hold no target that counts.
         """
-        total = count_rows(self.example)
+        total = self.example_rows
         for start in range(0, total, rows):
-            yield slice_rows(self.example, start, total) if start else self.example
+            yield slice_rows(self.example, start, total, self.batch_format) if start else self.example
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self.policy.autocast(self.device)
 
     def run(self, batch: Any) -> tuple[Tensor, dict[str, Tensor]]:
         """One forward: the loss and the metrics, checked."""
-        with self.autocast():
+        with self.autocast(), collectives_refused():
             result = self.loss(self.model, batch) if self._merged_unit is None else self._merged_unit(batch)
         loss, metrics = result if _has_metrics(result) else (result, {})
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():

@@ -33,7 +33,7 @@ def count_before_forward(workload: Workload, normalization: LossNormalization, b
     """The user's count where there is one, else the rows."""
     if normalization.by == "count" and callable(workload.count):
         return given_count(workload.count, batch)
-    return count_rows(batch)
+    return count_rows(batch, workload.batch_format)
 
 
 def run_counted(

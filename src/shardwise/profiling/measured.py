@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from shardwise.analysis.analyse import ModelAnalysis
-from shardwise.data.batch import count_rows
 from shardwise.distributed.world import World
 from shardwise.model.out_of_memory import shortage_explained
 from shardwise.model.probe import Probe, probing
@@ -116,7 +115,7 @@ def _time(
     laps_by_rows = {rows: median_laps([laps[rows] for laps, _ in fastest]) for rows in own_laps}
     per_byte, per_tensor, copy_rate = median_laps([update for _, update in fastest])
     speedup = 1.0
-    if not _is_tiny(costs, count_rows(runner.workload.example)):
+    if not _is_tiny(costs, runner.workload.example_rows):
         speedup = world.run_on_rank0("time all cores", lambda: all_cores_speedup(runner, own_laps))
     timings = Timings(
         rows=tuple(laps_by_rows),

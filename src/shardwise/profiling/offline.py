@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from shardwise.analysis.analyse import ModelAnalysis, analyse
 from shardwise.analysis.tensor.find import plan_tensor_parallel
 from shardwise.analysis.update.check import optimizer_refusals
+from shardwise.data.batch_format import batch_formats
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.model.probe import probing
@@ -18,6 +19,7 @@ from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Count, Loss, Workload
 from shardwise.profiling.capacity import free_bytes
 from shardwise.profiling.fake_device import AsOnGpu, faked
+from shardwise.profiling.format_trial import with_first_working_format
 from shardwise.profiling.segments import Costs, build_profile, count_segments
 from shardwise.profiling.unit_runner import UnitRunner
 from shardwise.profiling.update import OptimizerProfiler
@@ -53,7 +55,9 @@ def profile(
         model, optimizer, loss, example, device=_HOST, precision=precision, frozen=frozen, count=count
     )
     with torch.device(_HOST):  # Whatever the script's default device is.
-        return replace(_counted(workload), compiled=compile)
+        return replace(
+            with_first_working_format(workload, batch_formats(example), _counted), compiled=compile
+        )
 
 
 def _counted(workload: Workload) -> Profile:

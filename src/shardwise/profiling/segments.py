@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from shardwise.analysis.analyse import ModelAnalysis
-from shardwise.data.batch import batch_bytes, count_rows, resize_rows
+from shardwise.data.batch import batch_bytes, resize_rows
 from shardwise.model.out_of_memory import unless_out_of_memory
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
@@ -28,7 +28,7 @@ def count_segments(
     rows = max(2, structure.min_rows)
     pair = unless_out_of_memory(lambda: (count(rows), count(rows + 1)))
     small, large = pair or (count(structure.min_rows),) * 2
-    fit = _Fit(small, large, count_rows(runner.workload.example))
+    fit = _Fit(small, large, runner.workload.example_rows)
     return tuple(
         Segment(
             unit=fit.work(small.unit(index), large.unit(index)),
@@ -157,8 +157,8 @@ class Costs:
 def build_profile(
     workload: Workload, analysis: ModelAnalysis, tp_plan: TensorParallelPlan, costs: Costs
 ) -> Profile:
-    rows = count_rows(workload.example)
-    one_row_bytes = batch_bytes(resize_rows(workload.example, 1))
+    rows = workload.example_rows
+    one_row_bytes = batch_bytes(resize_rows(workload.example, 1, workload.batch_format))
     buffers = {buffer for module in (workload.model, *workload.frozen) for buffer in module.buffers()}
     frozen = {parameter for module in workload.frozen for parameter in module.parameters()}
     frozen -= set(workload.model.parameters())

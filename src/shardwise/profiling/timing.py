@@ -10,7 +10,6 @@ from statistics import fmean, median, median_low
 import torch
 from torch import Tensor
 
-from shardwise.data.batch import count_rows
 from shardwise.distributed.world import World
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.profiling.capacity import usable_cores
@@ -109,7 +108,7 @@ def microbatch_sizes(
     runner: UnitRunner, structure: Structure, segments: Sequence[Segment], room_bytes: int
 ) -> list[int]:
     """The sizes to time: the example's rows, half of them, and then down by fours, where one unit fits."""
-    rows = max(count_rows(runner.workload.example), structure.min_rows)
+    rows = max(runner.workload.example_rows, structure.min_rows)
     sizes = {rows, structure.min_rows}
     rows = -(-rows // 2)
     while rows > structure.min_rows:
@@ -141,7 +140,7 @@ def time_sizes(runner: UnitRunner, world: World, sizes: Sequence[int]) -> dict[i
         samples[rows] = [outcomes[world.rank][0]]
         pass_seconds = max(seconds for _, seconds in outcomes)
         round_seconds += pass_seconds
-        share = count_rows(runner.workload.example) / world.size / rows
+        share = runner.workload.example_rows / world.size / rows
         step_seconds = min(sum(laps) for laps, _ in outcomes) * share
         if len(samples) > 1 and pass_seconds * next_rows / rows > _LONGEST_PASS_SECONDS:
             break

@@ -145,7 +145,7 @@ class UnitRunner:
         """Whether every unit runs and keeps its graph. Set once a pass has failed with the short cuts, as it
         does where units share tensors other than through their arguments."""
         self._passed: set[tuple[int, bool]] = set()
-        self._padded_row = _most_padded_row(workload.example)
+        self._padded_row = _most_padded_row(workload.example, workload.example_rows)
 
     def run(self, rows: int, make_meter: Callable[[], AnyMeter], *, backward: bool = True) -> AnyMeter:
         try:
@@ -165,10 +165,10 @@ class UnitRunner:
 
     def _sample(self, rows: int) -> Any:
         """Rows around the most padded one. Models skip the mask, and its memory, where no row is padded."""
-        example = self.workload.example
-        total = count_rows(example)
+        workload, total = self.workload, self.workload.example_rows
         start = min(self._padded_row, max(total - rows, 0))
-        return to_device(resize_rows(slice_rows(example, start, total), rows), self.workload.device)
+        rest = slice_rows(workload.example, start, total, workload.batch_format)
+        return to_device(resize_rows(rest, rows, workload.batch_format), workload.device)
 
 
 class _CachedResult:
@@ -214,7 +214,7 @@ class _Pass:
 
     def _run(self, batch: Any) -> None:
         workload = self._workload
-        self._meter.rows = count_rows(batch)
+        self._meter.rows = count_rows(batch, workload.batch_format)
         with self._probe.materialized(self._shared_parameters), self._meter.watching():
             hooks = torch.autograd.graph.saved_tensors_hooks(self._save, itemgetter(0))
             with intercepted(workload.units, self._around), hooks:
@@ -308,10 +308,10 @@ class _Pass:
         return torch.zeros((), device=self._workload.device, requires_grad=True)
 
 
-def _most_padded_row(example: Any) -> int:
+def _most_padded_row(example: Any, rows: int) -> int:
     """The row whose masks and token ids hold the most zeros."""
-    rows = count_rows(example)
-    tables = (each for each in tensors_in(example) if each.dim() == 2 and len(each) == rows)
+    strided = (each for each in tensors_in(example) if each.layout == torch.strided and not each.is_nested)
+    tables = (each for each in strided if each.dim() == 2 and len(each) == rows)
     zeros = [(each[:_ROWS_SEARCHED] == 0).sum(1).cpu() for each in tables if not each.is_floating_point()]
     return int(torch.stack(zeros).sum(0).argmax()) if zeros else 0
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.data.batch import to_device
+from shardwise.data.batch_format import batch_formats
 from shardwise.data.loader import Loader
 from shardwise.data.tree import tensors_in
 from shardwise.distributed.world import World
@@ -54,7 +55,7 @@ def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
     workload = built[0]
     if any(each != shapes[0] for each in shapes):  # Ranks that time unlike work would seem unequal.
         example = world.run_on_rank0("Trainer", lambda: to_device(workload.example, torch.device("cpu")))
-        return replace(workload, example=example)
+        return replace(workload, example=example, batch_format=batch_formats(example)[0])
     return workload
 
 

@@ -8,13 +8,16 @@ from functools import partial
 
 from shardwise.analysis.analyse import ModelAnalysis, analyse
 from shardwise.analysis.tensor.find import plan_tensor_parallel
+from shardwise.data.batch_format import batch_formats
 from shardwise.distributed.world import World, world
 from shardwise.errors import NoFitError, ShardwiseError
+from shardwise.model.no_collectives import collectives_refused
 from shardwise.model.optimizer import fused
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.workload import Workload
 from shardwise.planning.cost.constants import MEMORY_MARGIN
 from shardwise.planning.planner import plan, read_layout
+from shardwise.profiling.format_trial import with_first_working_format
 from shardwise.profiling.machine import measure_cluster
 from shardwise.profiling.measured import measure_profile
 from shardwise.setup.agreement import agreed_workload
@@ -100,7 +103,7 @@ def measured_profile(arguments: TrainerArguments) -> tuple[Profile, Cluster]:
     arguments.check()
     ranks = world(arguments.timeout)
     workload = agreed_workload(arguments, ranks)
-    job = _profile_job(arguments, workload, ranks, tp_degree=2 if ranks.size > 1 else 1, timed=True)
+    job = _new_job(arguments, workload, ranks, tp_degree=2 if ranks.size > 1 else 1, timed=True)
     return job.profile, job.cluster
 
 
@@ -119,11 +122,13 @@ def profile_and_plan(
     request = ranks.run_on_rank0("Trainer", lambda: read_layout(layout))
     layout = request if isinstance(request, Plan) else layout
     degree = _tp_degree(request) if ranks.size > 1 else 1
-    profile_job = partial(_profile_job, arguments, workload, ranks, timed=needs_timing(request))
-    job = profile_job(tp_degree=degree)
+    timed = needs_timing(request)
+    job = _new_job(arguments, workload, ranks, tp_degree=degree, timed=timed)
     chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(job, layout))
     if degree is None and chosen.layout.tp > 1:  # Only now is it worth checking tp's numbers.
-        job = profile_job(tp_degree=chosen.layout.tp, earlier=job)
+        job = _profile_job(
+            arguments, job.workload, ranks, tp_degree=chosen.layout.tp, timed=timed, earlier=job
+        )
         chosen = ranks.run_on_rank0("Trainer", lambda: _rehearsed_plan(job, layout))
     job.analysis = replace(job.analysis, trace=None)
     return job, chosen
@@ -144,6 +149,16 @@ def needs_timing(request: LayoutRequest | Plan) -> bool:
 
 def _tp_degree(request: LayoutRequest | Plan) -> int | None:
     return request.layout.tp if isinstance(request, Plan) else request.fixed.get("tp")
+
+
+def _new_job(
+    arguments: TrainerArguments, workload: Workload, ranks: World, *, tp_degree: int | None, timed: bool
+) -> ProfiledJob:
+    """Profiles the job, with the rows where rank 0 finds them in its example."""
+    formats = ranks.run_on_rank0("Trainer", lambda: batch_formats(workload.example))
+    attempt = partial(_profile_job, arguments, ranks=ranks, tp_degree=tp_degree, timed=timed)
+    with collectives_refused():  # `Workload.run` covers the forward alone, and not backward or the optimizer.
+        return with_first_working_format(workload, formats, attempt)
 
 
 def _profile_job(

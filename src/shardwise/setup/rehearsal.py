@@ -48,7 +48,8 @@ def failed_cut(workload: Workload, structure: Structure, stages: Sequence[Stage]
 
 def _first_failure(probe: Probe, structure: Structure, starts: list[int], rows: int) -> list[Failure]:
     """The first cut that fails together with those before it, if any does."""
-    batches = (resize_rows(example, rows) for example in probe.workload.examples(rows))
+    workload = probe.workload
+    batches = (resize_rows(example, rows, workload.batch_format) for example in workload.examples(rows))
     losses = ((batch, _loss(probe, structure, batch, [])) for batch in batches)
     batch, plain = next(((batch, loss) for batch, loss in losses if isfinite(loss)), (None, None))
     if plain is None:

@@ -20,6 +20,7 @@ class _WithLoss(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.model, self._workload = workload.model, workload
+        self.batch_format = workload.batch_format
 
     def forward(self, batch: Any) -> Tensor:
         policy = self._workload.policy
@@ -37,9 +38,11 @@ class _ByRows(nn.DataParallel[_WithLoss]):
 
     def scatter(self, inputs: tuple[Any, ...], kwargs: Any, device_ids: Sequence[Any]) -> Any:
         (batch,), start, shares = inputs, 0, []
-        counts = split_rows(count_rows(batch), [1 / len(device_ids)] * len(device_ids))
+        batch_format = self.module.batch_format
+        counts = split_rows(count_rows(batch, batch_format), [1 / len(device_ids)] * len(device_ids))
         for index, rows in zip(device_ids, filter(None, counts), strict=False):
-            shares.append((to_device(slice_rows(batch, start, start + rows), torch.device("cuda", index)),))
+            share = slice_rows(batch, start, start + rows, batch_format)
+            shares.append((to_device(share, torch.device("cuda", index)),))
             start += rows
         return shares, [{} for _ in shares]
 

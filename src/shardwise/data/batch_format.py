@@ -1,0 +1,221 @@
+"""Where a batch's rows lie. It is learnt from the example, so that no later batch's sizes can mislead."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.data.packing import Packing, find_packing
+from shardwise.data.tree import Path, children, leaves, member_at
+
+HOW_TO_SHOW_ROWS = (
+    "To split it, give each field one entry a row along dimension 0 or as a list, and a field that all rows "
+    "share a first dimension of 1. Or make the batch a dataclass with __len__ and a __getitem__ for slices"
+)
+_MOST_READINGS = 2
+_NAMED_FIELDS = 6
+
+
+class Field(NamedTuple):
+    """A part of a batch that has a length."""
+
+    path: Path
+    value: Any
+    kind: Literal["rows", "items", "packed", "shared", "unknown"]
+    """It slices by rows, is a list with one item a row, has a `Packing`, is passed whole, or fits nothing."""
+
+
+@dataclass(frozen=True)
+class BatchFormat:
+    """Which of an example's fields have rows."""
+
+    with_rows: tuple[Path, ...] = ()
+    """The fields that have one entry a row, with the lists last."""
+    lists: Mapping[Path, bool] = field(default_factory=dict)
+    """For each list or tuple, whether it has one item a row."""
+    packed: Mapping[Path, Packing] = field(default_factory=dict)
+    shared: frozenset[Path] = frozenset()
+    """The fields that have one entry for all rows, and so are no row of a batch of one."""
+    refusal: str | None = None
+    """Why batches are opaque: each then counts as one row, and is never split."""
+
+    def rows_in(self, batch: Any) -> int | None:
+        """None if the batch has none of the example's fields with rows."""
+        if self.refusal:
+            return 1
+        values = {path: member_at(batch, path) for path in self.with_rows}
+        tensors = [len(x) for path, x in values.items() if path not in self.lists and _has_dimension(x)]
+        lists = [len(x) for path, x in values.items() if path in self.lists and _is_list(x)]
+        lengths = tensors or lists
+        return next((length for length in lengths if length > 1), max(lengths, default=None))
+
+    def fields(self, node: Any, rows: int, path: Path = ()) -> Iterator[Field]:
+        """The fields of a batch of `rows` rows. Those that the example lacked go by their length."""
+        if path in self.packed and isinstance(node, Tensor) and _has_dimension(node):
+            yield Field(path, node, "packed")
+        elif _has_dimension(node):
+            is_shared = len(node) == 1 and (rows != 1 or path in self.shared)
+            yield Field(path, node, "shared" if is_shared else "rows" if len(node) == rows else "unknown")
+        elif isinstance(node, Tensor) and node.ndim:
+            yield Field(path, node, "unknown")  # Sparse or nested, and so it cannot be sliced.
+        elif _is_list(node) and len(node) == rows and self._is_per_row(node, path):
+            yield Field(path, node, "items")
+        elif _is_list(node) and self.lists.get(path) and len(node) != 1 and _lengths(node):
+            yield Field(path, node, "unknown")
+        else:
+            if _is_list(node):
+                yield Field(path, node, "shared")
+            for key, member in (children(node) or {}).items():
+                yield from self.fields(member, rows, (*path, key))
+
+    def misfit(self, batch: Any, rows: int) -> str | None:
+        """Why this batch cannot be split like the example, as a clause. None if it can."""
+        fields = list(self.fields(batch, rows))
+        for each in fields:
+            if each.kind == "packed":
+                packing = self.packed[each.path]
+                if not packing.fits(member_at(batch, packing.key), rows, len(each.value)):
+                    return (
+                        f"{_name(packing.key)} does not divide the {len(each.value)} entries of "
+                        f"{_name(each.path)} among the batch's {rows} rows, as it did in the example"
+                    )
+        if unknown := [each for each in fields if each.kind == "unknown"]:
+            return _disagreement([*[each for each in fields if each.kind in ("rows", "items")][:1], *unknown])
+        return None
+
+    def _is_per_row(self, node: Any, path: Path) -> bool:
+        """Unless the example says otherwise, a list whose tensors all have as many rows holds fields."""
+        if path in self.lists:
+            return self.lists[path]
+        return bool(path) and (set(_lengths(node)) != {len(node)} or any(map(_is_0_dim, leaves(node))))
+
+
+def batch_formats(example: Any) -> list[BatchFormat]:
+    """The ways to read the example as rows, the likeliest first. If there is none, one that is opaque."""
+    fields = list(BatchFormat().fields(example, rows=-1))
+    lists = {each.path: each.value for each in fields if _is_list(each.value)}
+    sized = [each for each in fields if _has_dimension(each.value)]
+    in_no_list = [x for x in sized if not any(x.path[:depth] in lists for depth in range(1, len(x.path)))]
+    if () in lists and _is_per_row_root(example):
+        in_no_list = []
+    # Packed fields are told by their values, which is worth a look only where the lengths explain nothing.
+    ranked = [
+        (0 if any(len(each.value) == rows for each in in_no_list) else 2, reading)
+        for rows in dict.fromkeys(len(each.value) for each in sized)
+        if (reading := _reading(example, rows, {}))
+    ] or [
+        (0, reading)
+        for rows in dict.fromkeys(len(each.value) for each in in_no_list)
+        if (reading := _packed_reading(example, rows))
+    ]
+    for rows in dict.fromkeys(map(len, lists.values())):
+        alike = [path for path, each in lists.items() if len(each) == rows > 0 and _are_alike(each)]
+        inner = {path: True for path in alike if path}
+        roots = [{(): True}] if () in alike and _is_per_row_root(example) else []
+        for marked in filter(None, [inner, *roots]):
+            reading = _reading(example, rows, marked)
+            if reading and (not in_no_list or any(len(each.value) == rows for each in in_no_list)):
+                items = [lists[path] for path in reading.with_rows if path in lists]
+                ranked.append((1 if _are_plainly_rows(items) else 3, reading))
+    readings: list[BatchFormat] = []
+    for _, reading in sorted(ranked, key=lambda each: each[0]):
+        readings += [reading] * (reading not in readings)
+    if readings:
+        return readings[:_MOST_READINGS]
+    with_lengths = [each for each in fields if each.kind == "unknown"]
+    nothing = f"the batch ({type(example).__name__}) holds no tensor or list with one entry a row"
+    return [opaque(_disagreement(with_lengths) if with_lengths else nothing)]
+
+
+def opaque(why: str) -> BatchFormat:
+    return BatchFormat(refusal=f"{why}. {HOW_TO_SHOW_ROWS}")
+
+
+def slices_itself(node: Any) -> bool:
+    is_dataclass = dataclasses.is_dataclass(node) and not isinstance(node, Mapping)
+    return is_dataclass and hasattr(node, "__len__") and hasattr(node, "__getitem__")
+
+
+def _reading(
+    example: Any, rows: int, lists: dict[Path, bool], packed: dict[Path, Packing] | None = None
+) -> BatchFormat | None:
+    """The format under which the example has `rows` rows, if that explains every field."""
+    fields = []
+    for each in BatchFormat(lists=lists, packed=packed or {}).fields(example, rows):
+        if each.kind == "unknown":
+            return None
+        fields.append(each)
+    with_rows = [each.path for kind in ("rows", "items") for each in fields if each.kind == kind]
+    lists = {each.path: each.kind == "items" for each in fields if _is_list(each.value)}
+    shared = frozenset(each.path for each in fields if each.kind == "shared" and each.path not in lists)
+    return BatchFormat(tuple(with_rows), lists, packed or {}, shared) if with_rows else None
+
+
+def _packed_reading(example: Any, rows: int) -> BatchFormat | None:
+    fields = list(BatchFormat().fields(example, rows))
+    tensors = {x.path: x.value for x in fields if isinstance(x.value, Tensor) and _has_dimension(x.value)}
+    if any(tensor.is_meta for tensor in tensors.values()):
+        return None
+    packed = {}
+    for entries in {len(tensors[x.path]) for x in fields if x.kind == "unknown" and x.path in tensors}:
+        if (packing := find_packing(tensors, rows, entries)) is None:
+            return None
+        packed |= {path: packing for path, tensor in tensors.items() if len(tensor) == entries}
+    return _reading(example, rows, {}, packed)
+
+
+def _is_per_row_root(batch: Any) -> bool:
+    """Whether a list that is the whole batch may hold rows, and not fields as `(inputs, labels)` does."""
+    return _are_alike(batch) and (len(batch) > 2 or not any(map(_has_dimension, batch)))
+
+
+def _are_plainly_rows(lists: list[Any]) -> bool:
+    """Whether equally long lists are like images beside their labels, which cannot both be fields."""
+    distinct = [len(set(_lengths(each))) for each in lists]
+    return len(lists) > 1 and any(distinct) and any(count != 1 for count in distinct)
+
+
+def _are_alike(items: Iterable[Any]) -> bool:
+    def kind(item: Any) -> Any:
+        if isinstance(item, Tensor | np.ndarray):
+            return item.dtype, item.ndim
+        return tuple(item) if isinstance(item, Mapping) else type(item)
+
+    return len({kind(item) for item in items if item is not None}) == 1
+
+
+def _disagreement(fields: list[Field]) -> str:
+    for each in fields:
+        if isinstance(each.value, Tensor) and not _has_dimension(each.value):
+            return f"{_name(each.path)} is a sparse or nested tensor, which cannot be sliced by rows"
+    first_of_length = {len(each.value): each for each in reversed(fields)}
+    named = [each for each in fields if first_of_length[len(each.value)] is each][:_NAMED_FIELDS]
+    found = ", ".join(f"{_name(each.path)} has {len(each.value)}" for each in named)
+    return f"the batch's fields disagree on its row count: {found}"
+
+
+def _name(path: Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)
+
+
+def _lengths(node: Any) -> list[int]:
+    return [len(leaf) for leaf in leaves(node) if _has_dimension(leaf)]
+
+
+def _has_dimension(node: Any) -> bool:
+    """Whether it has a length that a slice can cut."""
+    if isinstance(node, Tensor):
+        return node.ndim > 0 and node.layout == torch.strided and not node.is_nested
+    return node.ndim > 0 if isinstance(node, np.ndarray) else slices_itself(node)
+
+
+def _is_0_dim(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim == 0
+
+
+def _is_list(node: Any) -> bool:
+    return type(node) in (list, tuple)
