@@ -103,6 +103,37 @@ def functions_intercepted(around: Callable[[Callable[[], Any], Any], Any]) -> It
             base.apply = before
 
 
+DATA: Any = torch.Tensor.data
+"""The descriptor of `.data`, which `data_intercepted` does not see."""
+
+
+@contextmanager
+def data_intercepted(
+    on_get: Callable[[torch.Tensor, torch.Tensor], None], on_set: Callable[[torch.Tensor, torch.Tensor], None]
+) -> Iterator[None]:
+    """Tells of each read of a parameter's `.data`, with its result, and of each assignment before it."""
+    before = vars(torch.nn.Parameter).get("data", DATA)
+
+    def get(parameter: torch.Tensor) -> torch.Tensor:
+        data: torch.Tensor = before.__get__(parameter)
+        on_get(parameter, data)
+        return data
+
+    def assign(parameter: torch.Tensor, data: torch.Tensor) -> None:
+        on_set(parameter, data)
+        before.__set__(parameter, data)
+
+    parameter_class: Any = torch.nn.Parameter
+    parameter_class.data = property(get, assign)
+    try:
+        yield
+    finally:
+        if before is DATA:
+            del parameter_class.data
+        else:
+            parameter_class.data = before
+
+
 @contextmanager
 def unobserved() -> Iterator[None]:
     """No function mode or dispatch mode sees what happens inside."""
@@ -208,9 +239,11 @@ def version(tensor: torch.Tensor) -> int:
 
 def forget_gradient_accumulator(parameter: torch.Tensor) -> None:
     """Gives later uses a new `AccumulateGrad` node, which torch makes when a leaf's dtype changes."""
-    data = parameter.data
-    parameter.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
-    parameter.data = data
+    data = DATA.__get__(parameter)
+    DATA.__set__(
+        parameter, data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+    )
+    DATA.__set__(parameter, data)
 
 
 def cast_source(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -15,6 +15,8 @@ from shardwise.analysis.cuts import Crossings
 from shardwise.analysis.loss_normalization import FEWEST_ROWS, LossNormalization, find_normalization
 from shardwise.analysis.outside import Outside, find_outside
 from shardwise.analysis.parameter_uses import compute_dtype_names, describe_parameters
+from shardwise.analysis.reruns import without_unrepeatable
+from shardwise.analysis.state import ForwardState, find_state, own_backward_refusals, state_refusals
 from shardwise.analysis.trace import Trace
 from shardwise.analysis.tracer import NeedsBackward, trace
 from shardwise.analysis.update.check import optimizer_refusals
@@ -43,6 +45,7 @@ class ModelAnalysis:
     refusals: dict[str, str]
     """The layout keys that would change the result, each with the reason."""
     notes: tuple[str, ...]
+    state: ForwardState = field(default_factory=ForwardState)
     is_merged: bool = False
     """The model cannot be taken apart, so `structure` has the whole loss as its only unit."""
     outside: Outside = field(default_factory=Outside)
@@ -74,7 +77,11 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         structure = _structure(workload, traced, normalization)
         refusals |= _state_refusals(workload, structure) | _hook_refusals(workload, structure)
         outside = find_outside(probe, traced) if values else Outside()
+        state = find_state(probe, traced, values=values)
+        changing = state_refusals(state, traced, structure, has_microbatches="microbatches" not in refusals)
+        refusals = changing | own_backward_refusals(probe, traced) | refusals
         if values:
+            structure = without_unrepeatable(structure, probe, state, traced.rows)
             refusals |= outside.refusals | optimizer_refusals(workload.optimizer, workload.device)
     if kept_whole := workload.batch_format.refusal or normalization.refusal:
         refusals |= dict.fromkeys(_SPLITS_ROWS, kept_whole)
@@ -96,6 +103,7 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         normalization=normalization,
         refusals=refusals,
         notes=(*notes, *outside.notes),
+        state=state,
         is_merged=workload.is_merged,
         outside=outside,
     )
@@ -155,7 +163,7 @@ def _structure(workload: Workload, traced: Trace, normalization: LossNormalizati
         calls.append(
             Call(
                 unit=call.unit,
-                kind=call.kind,
+                kind=len(traced.calls) + index if call.changes_containers else call.kind,
                 recomputable=recomputable,
                 checkpointed=call.checkpointed and repeatable,
                 input_paths=call.input_paths,
@@ -207,6 +215,8 @@ def _cuts(
         yield replace(cut, refusal=cut.refusal or closed or shared.get(index))
         if call.unit in counting:
             closed = closed or f"{call.unit} computes a term of the loss"
+        if call.changes_containers:
+            closed = closed or f"{call.unit} changes a dict or list that it is given, which later code reads"
         if not call.portable:
             closed = closed or f"{call.unit} returns something that cannot be sent to another device"
 

@@ -70,6 +70,10 @@ class TracedCall:
     """Its result can be described to another process."""
     takes_objects: bool = False
     """An argument is an object that it might change, such as a cache."""
+    changes_containers: bool = False
+    """It added to, or changed, a dict or list among its arguments."""
+    has_grad: bool = True
+    """It ran with gradients enabled."""
 
 
 @dataclass(eq=False)
@@ -83,6 +87,15 @@ class Trace:
     """The loss, then the metrics."""
     changed_buffers: dict[str, int | None] = field(default_factory=dict)
     """Each buffer that was written, with the call that wrote it."""
+    written_parameters: dict[str, set[int | None]] = field(default_factory=dict)
+    """Each parameter that was written, with the calls that wrote it."""
+    versioned_writes: set[str] = field(default_factory=set)
+    """Those of them whose write autograd saw, as it did not go through `.data`."""
+    changes_state: bool = False
+    """It changed an attribute or a tensor that it had not made, other than a norm's running statistics."""
+    run_by_functions: dict[str, int | None] = field(default_factory=dict)
+    """Each module with parameters that an `autograd.Function` called, with the call that applied that."""
+    has_function_in_glue: bool = False
     shape_readers: dict[str, set[str]] = field(default_factory=dict)
     """For each parameter whose shape Python looked at, the modules that did."""
     dtypes_read: set[str] = field(default_factory=set)

@@ -16,12 +16,13 @@ from shardwise._torch_compat import (
     arguments_by_name,
     functions_intercepted,
     is_view,
+    version,
     written_arguments,
 )
 from shardwise.analysis.device_asserts import asserts_on_host
 from shardwise.analysis.trace import Node, Trace, TracedCall, Value
 from shardwise.data.batch import count_rows
-from shardwise.data.tree import leaves, tensor_paths, tensors_in
+from shardwise.data.tree import has_same_leaves, leaves, tensor_paths, tensors_in, with_new_containers
 from shardwise.model.buffers import persistent_buffers
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.outline import Leaf, Outline, first_places
@@ -44,17 +45,23 @@ def trace(probe: Probe, rows: int, skip_repeats: bool = False) -> Trace:
     workload = probe.workload
     batch = workload.sample(rows)
     recorder = _Recorder(workload, count_rows(batch, workload.batch_format), skip_repeats)
-    with (
-        forward_only(probe),
-        recorder.following_modules(),
-        intercepted(workload.units, recorder.around),
-        functions_intercepted(recorder.around_function),
-        _HostReads(recorder),
-        recorder,
-    ):
-        loss, metrics = workload.run(batch)
-        recorder.trace.results = [recorder.value(tensor) for tensor in (loss, *metrics.values())]
+    versions = {name: version(parameter) for name, parameter in workload.parameters.items()}
+    with forward_only(probe) as trial:
+        with (
+            recorder.following_modules(),
+            intercepted(workload.units, recorder.around),
+            functions_intercepted(recorder.around_function),
+            _HostReads(recorder),
+            recorder,
+        ):
+            loss, metrics = workload.run(batch)
+            recorder.trace.results = [recorder.value(tensor) for tensor in (loss, *metrics.values())]
         recorder.note_replaced_buffers()
+        recorder.trace.changes_state = bool(recorder.trace.written_parameters or trial.state())
+    written = recorder.trace.written_parameters
+    recorder.trace.versioned_writes = {
+        x for x in written if version(workload.model.get_parameter(x)) != versions[x]
+    }
     return recorder.trace
 
 
@@ -133,6 +140,8 @@ class _Recorder(DispatchMode):
         self._call: int | None = None
         self._muted = False
         self._in_function = False
+        self._function_call: int | None = None
+        """The call that applied the outermost running `autograd.Function`."""
         self._modules = [""]
         self._values = WeakIdKeyDictionary()  # Tensor -> Value
         self._sharers = WeakIdKeyDictionary()  # Storage -> its Values since the last write
@@ -141,6 +150,7 @@ class _Recorder(DispatchMode):
         self._parameter_names: dict[Tensor, str] = {
             parameter: name for name, parameter in workload.parameters.items()
         }
+        self._parameter_behind = WeakIdKeyDictionary(self._parameter_names)  # A view -> its parameter's name
         for parameter, name in self._parameter_names.items():
             self._values[parameter] = Value(
                 tuple(parameter.shape), parameter.dtype, parameter.requires_grad, parameter=name
@@ -152,6 +162,8 @@ class _Recorder(DispatchMode):
 
         def enter(module: nn.Module, _: Any) -> None:
             self._modules.append(names.get(module, self._modules[-1]))
+            if self._in_function and module in names and next(module.parameters(), None) is not None:
+                self.trace.run_by_functions.setdefault(names[module], self._function_call)
 
         def leave(*_: Any) -> None:
             self._modules.pop()
@@ -170,6 +182,7 @@ class _Recorder(DispatchMode):
             checkpointed=call.checkpointed,
             start=len(self.trace.nodes),
             inputs=inputs,
+            has_grad=torch.is_grad_enabled(),
         )
         traced.takes_objects = any(not isinstance(x, _PLAIN) and not callable(x) for x in leaves(call.inputs))
         traced.input_paths = tuple(tensor_paths(call.inputs))
@@ -183,7 +196,9 @@ class _Recorder(DispatchMode):
             traced.repeats = self._first_of_kind[kind]
             result = self._stand_in(kind, call, arguments)
         else:
+            given = with_new_containers(call.inputs)
             result = call.run()
+            traced.changes_containers = not has_same_leaves(given, call.inputs)
             self._first_of_kind.setdefault(kind, index)
             traced.portable = self._repeats.remember(kind, call, result)
         results = tensors_in(result)
@@ -202,6 +217,8 @@ class _Recorder(DispatchMode):
         """Runs an `autograd.Function`. A kernel of its own, which no operator shows, becomes one node."""
         given = tensors_in(arguments)
         inputs, start = [self.value(tensor) for tensor in given], len(self.trace.nodes)
+        self._function_call = self._function_call if self._in_function else self._call
+        self.trace.has_function_in_glue |= self._call is None
         was_in_function, self._in_function = self._in_function, True
         try:
             result = run()
@@ -234,6 +251,7 @@ class _Recorder(DispatchMode):
             self.read_by_host(arguments)
         written = tensors_in(written_arguments(func, args, kwargs))
         for tensor in written:
+            self._note_write(self._parameter_behind.get(tensor))
             self._overwrite(tensor)
         outputs = list(first_places([*tensors_in(result), *written]))[::-1]
         node = self._add(name, inputs, outputs)
@@ -241,11 +259,19 @@ class _Recorder(DispatchMode):
         for tensor, value in zip(outputs, node.outputs, strict=True):
             value.is_view = func.is_view or is_view(tensor)
             value.parameter = inputs[0].parameter if func.is_view else None
+            if func.is_view and arguments[0] in self._parameter_behind:
+                self._parameter_behind[tensor] = self._parameter_behind[arguments[0]]
         return result
 
     def read_by_host(self, tensors: list[Tensor]) -> None:
         if tensors:
             self._add("read", [self.value(tensor) for tensor in tensors], []).read_by_host = True
+
+    def set_data(self, tensor: Tensor, data: Tensor) -> None:
+        name = self._parameter_names.get(tensor)
+        if not self._muted and name is not None and self._parameter_behind.get(data) != name:
+            self._note_write(name)
+            self._add("set_data", [self.value(tensor), self.value(data)], [])
 
     def read_shape(self, tensor: Tensor) -> None:
         if not self._muted and (name := self._parameter_names.get(tensor)) is not None:
@@ -288,6 +314,10 @@ class _Recorder(DispatchMode):
         fresh = [tensor for tensor in first_places(tensors_in(result)) if tensor not in set(arguments)]
         self._add("repeat", [self.value(tensor) for tensor in arguments], fresh)
         return result
+
+    def _note_write(self, parameter: str | None) -> None:
+        if parameter is not None:
+            self.trace.written_parameters.setdefault(parameter, set()).add(self._call)
 
     def _overwrite(self, tensor: Tensor) -> None:
         storage = _storage(tensor)
@@ -336,6 +366,8 @@ class _HostReads(TorchFunctionMode):
             self._recorder.read_by_host([args[0]])
         elif func == Tensor.data_ptr:
             self._recorder.read_pointer(args[0])
+        elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
+            self._recorder.set_data(*args)
         elif func in self._SHAPE_READS:
             self._recorder.read_shape(args[0])
         elif func == Tensor.dtype.__get__:  # type: ignore[attr-defined]

@@ -99,6 +99,56 @@ def map_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
     return rebuild(tree, changed)
 
 
+def with_new_containers(tree: Any) -> Any:
+    """A copy of `tree` with the same leaves, which a later change of a container does not reach."""
+    members = children(tree)
+    if members is None:
+        return tree
+    copies = {key: with_new_containers(member) for key, member in members.items()}
+    is_kept = not isinstance(tree, list | MutableMapping | SimpleNamespace) and not dataclasses.is_dataclass(
+        tree
+    )
+    return tree if is_kept and all(copies[key] is members[key] for key in members) else rebuild(tree, copies)
+
+
+def has_same_leaves(tree: Any, other: Any) -> bool:
+    """Whether the very same leaves lie under the same keys."""
+    ours, theirs = children(tree), children(other)
+    if ours is None or theirs is None:
+        return tree is other
+    return ours.keys() == theirs.keys() and all(has_same_leaves(ours[key], theirs[key]) for key in ours)
+
+
+def pass_on_changes(before: Any, after: Any, original: Any, convert: Callable[[Any], Any]) -> None:
+    """Some code was given `after` in place of `original`, and it held `before`. Changes `original` alike."""
+    old, new, own = children(before), children(after), children(original)
+    if old is None or new is None or own is None or has_same_leaves(before, after):
+        return
+    members = {}
+    for key, member in new.items():
+        if key in old and has_same_leaves(old[key], member):
+            members[key] = own[key]
+        elif key in old and type(old[key]) is type(member) and _is_changed_inside(original, member):
+            pass_on_changes(old[key], member, own[key], convert)
+            members[key] = own[key]
+        else:
+            members[key] = convert(member)
+    if isinstance(original, list):
+        original[:] = members.values()
+    elif isinstance(original, MutableMapping):
+        for key in own.keys() - members.keys():
+            del original[key]
+        for key, member in members.items():
+            original[key] = member
+    elif hasattr(original, "__dict__"):
+        vars(original).update(members)
+
+
+def _is_changed_inside(parent: Any, member: Any) -> bool:
+    """Whether a member that differs was itself changed. A tuple in a list or dict has been replaced."""
+    return children(member) is not None and (isinstance(parent, tuple) or not isinstance(member, tuple))
+
+
 def with_tensors(tree: Any, tensors: list[Any]) -> Any:
     """`tree` with its tensors replaced, in order."""
     remaining = iter(tensors)

@@ -25,6 +25,7 @@ from shardwise.engine.progress import FIRST_LOSS_SCALE, Progress
 from shardwise.engine.result import StepResult
 from shardwise.engine.script_gradients import ScriptGradients
 from shardwise.engine.state import TrainingState
+from shardwise.engine.state_keeper import StateKeeper
 from shardwise.errors import InputError, ShardwiseWarning
 from shardwise.model.optimizer import fused
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
@@ -104,15 +105,19 @@ class Engine:
         is_replicated = context.layout.dp == context.world.size and not model.parameters.has_masters
         self._ownership = Ownership(workload, is_replicated=is_replicated)
         self._splitter = BatchSplitter(context, workload.batch_format, analysis.structure.min_rows)
+        self._keeper = StateKeeper(model, analysis, tp_plan.divisions if context.layout.tp > 1 else ())
         self._forward_backward = ForwardBackward(
             model,
             self._splitter,
             analysis.normalization,
             self.progress,
             self._ownership,
+            self._keeper,
             check=self._check_unchanged,
         )
-        self._inference = Inference(model, self._splitter, analysis, self.progress, self._ownership)
+        self._inference = Inference(
+            model, self._splitter, analysis, self.progress, self._ownership, self._keeper
+        )
         self._pending: _Batches | None = None
         """What `backward` has added up since the last update."""
 
@@ -195,7 +200,8 @@ class Engine:
 
     @contextmanager
     def summon_full_model(self, *, ema: bool) -> Iterator[nn.Module]:
-        with self._full_model("gathered", ema=ema).summoned(), self._ownership.released():
+        summoned = self._full_model("gathered", ema=ema).summoned(self._keeper.lent())
+        with self._ownership.inside(), summoned, self._ownership.released():
             yield self._workload.model
 
     def state_dict(self, *, main_only: bool) -> dict[str, Any]:
@@ -291,6 +297,7 @@ class Engine:
     def _full_model(self, label: str, *, ema: bool = False) -> FullModel:
         if ema and self._optimizer.average is None:
             raise InputError("This trainer keeps no moving average. Build it with ema=0.999, say.")
+        self._keeper.update_idle_ranks(label)
         return FullModel(label, self._model, average=self._optimizer.average if ema else None)
 
     def _training_state(self, label: str) -> TrainingState:

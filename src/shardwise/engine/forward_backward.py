@@ -22,6 +22,7 @@ from shardwise.engine.batch_splitter import BatchSplitter, LocalBatch
 from shardwise.engine.metrics import LossTotals, scalars_on_host
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.progress import Progress
+from shardwise.engine.state_keeper import StateKeeper
 from shardwise.errors import InputError, LayoutError, ShardwiseWarning
 from shardwise.model.rng import mix_seed
 from shardwise.parallel.apply import ParallelModel
@@ -92,6 +93,7 @@ class ForwardBackward:
         normalization: LossNormalization,
         progress: Progress,
         ownership: Ownership,
+        keeper: StateKeeper,
         *,
         check: Callable[[], None],
     ) -> None:
@@ -100,6 +102,7 @@ class ForwardBackward:
         self._reducer, self._executor = model.reducer, model.executor
         self._splitter, self._normalization = splitter, normalization
         self._progress, self._ownership, self._check = progress, ownership, check
+        self._keeper = keeper
         self._planned_bytes = batch_bytes(model.workload.example) * model.context.plan.shares[0]
         self._largest_bytes = self._planned_bytes
         self._split = lru_cache(self._work_out_split)
@@ -172,6 +175,7 @@ class ForwardBackward:
                 report = context.world.all_reduce_object(label, run_rank(mine), _Report.merged)
         splitter.confirm(label, mine, report.checksum_sum)
         self._has_run = True
+        self._keeper.after_batch(label, mine.rows_by_replica)
         if report.is_stale:
             self._parameters.round_masters()
             raise InputError(
@@ -207,8 +211,9 @@ class ForwardBackward:
             earlier.scale(1 / self._scale(split, sum(mine.rows_by_replica)))
             reducer.put(earlier)
         task, versions = self._task(mine, split), self._buffers.versions()
+        writes = self._keeper.batch(mine.rows_by_replica, runs_forward=any(task.microbatches))
         try:
-            with rng_state_kept(context.device), self._ownership.inside():
+            with rng_state_kept(context.device), self._ownership.inside(), writes:
                 losses = self._executor.run(task, reduce=reduce)
         finally:
             self._parameters.take_back_moved()

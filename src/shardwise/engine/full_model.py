@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import prod
 from typing import Any
 
@@ -96,12 +96,20 @@ class FullModel:
             if (full := self._tensors.full_tensor(name, ranks)) is not None:
                 self._parameters.set(name, full.to(dtype))
 
+    def keep_writes(self, names: list[str], source: int) -> None:
+        """Inside `unsplit`, once the working ranks have gathered: stores what these hold on rank `source`."""
+        for name in () if self._context.is_idle else names:
+            full = self._parameters.by_name[name].data.contiguous()
+            self._context.broadcast(full, source, to_idle=False)
+            if name in self._shards:
+                _write_back(self._shards[name], full)
+
     def absent(self) -> dict[Tensor, str]:
         """The parameters that are placeholders inside `unsplit`, with their names."""
         return {x: name for name, x in self._parameters.by_name.items() if name not in self._full_here}
 
     @contextmanager
-    def summoned(self) -> Iterator[None]:
+    def summoned(self, around: AbstractContextManager[None]) -> Iterator[None]:
         """Inside, every rank has the plain model. What the script writes to its parameters stays."""
         if shortage := self.shortage_bytes(self._context.all_ranks, beside_activations=False):
             raise NoFitError(
@@ -112,7 +120,7 @@ class FullModel:
         try:
             with self.unsplit():
                 self.gather(self._context.all_ranks)
-                with modes_kept(self._module):  # A change of mode may write parameters.
+                with around, modes_kept(self._module):  # A change of mode may write parameters.
                     yield
                 for shard in self._shards.values():
                     _write_back(shard, self._parameters.by_name[shard.name].data)

@@ -24,6 +24,7 @@ from shardwise.engine.metrics import LossTotals
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.predictions import join_predictions
 from shardwise.engine.progress import Progress
+from shardwise.engine.state_keeper import StateKeeper
 from shardwise.errors import InputError
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.on_demand import fetched_on_demand
@@ -51,9 +52,11 @@ class Inference:
         analysis: ModelAnalysis,
         progress: Progress,
         ownership: Ownership,
+        keeper: StateKeeper,
     ) -> None:
         self._model, self._workload, self._context = model, model.workload, model.context
         self._splitter, self._progress, self._ownership = splitter, progress, ownership
+        self._keeper = keeper
         self._normalization = analysis.normalization
         self._splits_rows = "dp" not in analysis.refusals
         self._rng_key = (0, 0)
@@ -120,10 +123,10 @@ class Inference:
             by_rank = context.world.run_on_all(label, work)
             return [result for _, results in sorted(by_rank, key=lambda each: each[0]) for result in results]
 
-        with full_model.unsplit():
+        with self._ownership.inside(), full_model.unsplit():
             if fits:
                 full_model.gather(context.working_ranks)
-            with modes_kept(model):
+            with self._keeper.inference(label, full_model, is_gathered=fits), modes_kept(model):
                 model.eval()
                 with policy.casts([model]), policy.mixed_types_explained():
                     yield run
@@ -138,7 +141,7 @@ class Inference:
             members = context.ranks_per_replica if self._splits_rows else 1
             sizes = self._splitter.parts_of(batch, members * layout.microbatches)
             seed = mix_seed(self._progress.seed, -1, *self._rng_key, context.world.rank)
-            with rng_state_kept(context.device), self._ownership.inside(), torch.no_grad():
+            with rng_state_kept(context.device), torch.no_grad():
                 seed_everything(context.device, seed)
                 parts = (part for part in range(len(sizes)) if part * members // len(sizes) == member)
                 slices = (self._splitter.rows_of_part(batch, sizes, part) for part in parts)

@@ -10,12 +10,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardwise._torch_compat import DATA
+
 _ABSENT = object()
 
 
 def set_data(parameter: Tensor, data: Tensor) -> None:
     """Points a parameter at other memory. It stays the object that its module and optimizer hold."""
-    parameter.data = data
+    DATA.__set__(parameter, data)
 
 
 def swap_data(undo: ExitStack, parameter: Tensor, data: Tensor) -> None:

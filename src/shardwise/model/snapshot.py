@@ -55,6 +55,9 @@ class Snapshot:
         below = list(self._below(values))
         self._containers += [each for each in below if isinstance(each, _CONTAINERS)]
         self._members = [_members(each) if each else () for each in self._containers]
+        self.held = [each for each in below if isinstance(each, Tensor)]
+        """The buffers, and the tensors that plain attributes led to."""
+        self.held += [x for each in self._namespaces for x in each["_buffers"].values() if x is not None]
         self._generators = {each: each.get_state() for each in below if isinstance(each, torch.Generator)}
 
     def changed(self) -> list[str]:

@@ -7,8 +7,11 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from shardwise._torch_compat import RunningNorm, storage_key
 from shardwise.model.snapshot import Snapshot
 from shardwise.model.writes import Target, Writes
+
+OUTSIDE = "a tensor outside the model"
 
 
 class Trial:
@@ -16,7 +19,8 @@ class Trial:
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self.attributes = Snapshot(roots, with_hooks=True)
-        self.writes = Writes(parameter for root in roots for parameter in root.parameters())
+        self._parameters = [each for root in roots for each in root.named_parameters()]
+        self.writes = Writes(parameter for _, parameter in self._parameters)
         self.outsiders: list[tuple[nn.Module, Snapshot]] = []
         """Modules of no root, such as a criterion, as they were before their first call."""
         self._known = {module for root in roots for module in root.modules()}
@@ -25,6 +29,30 @@ class Trial:
         if module not in self._known:
             self._known.update(module.modules())
             self.outsiders.append((module, Snapshot([module], with_hooks=True)))
+
+    def state(self) -> dict[str, list[Any]]:
+        """The numbers, strings and tensors in whatever has changed, but for norms' running statistics.
+
+        The keys are the names of parameters, buffers and attributes. All other tensors come under `OUTSIDE`.
+        """
+        found: dict[str, list[Any]] = {}
+        named: set[int | None] = set()
+        snapshots = [("", self.attributes), *((f"{type(x).__name__}.", each) for x, each in self.outsiders)]
+        for prefix, snapshot in snapshots:
+            for name, module, key in snapshot.changes():
+                found[prefix + name] = snapshot.contents(getattr(module, key, None))
+            for name, module, _, tensor in snapshot.tensors():
+                named.add(storage_key(tensor))
+                if not isinstance(module, RunningNorm) and self.writes.has_written(tensor):
+                    found.setdefault(prefix + name, []).append(tensor)
+        for name, parameter in self._parameters:
+            named.add(storage_key(parameter))
+            if self.writes.has_written(parameter):
+                found.setdefault(name, []).append(parameter)
+        for tensor in self.writes.tensors():
+            if storage_key(tensor) not in named:
+                found.setdefault(OUTSIDE, []).append(tensor)
+        return found
 
     def restore(self) -> None:
         self.writes.restore()

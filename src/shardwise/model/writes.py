@@ -38,6 +38,7 @@ class Writes:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         """`tensors` get their data and their `requires_grad` back even if nothing is being watched."""
         self._copies = WeakIdKeyDictionary()  # Storage -> its bytes before the first write
+        self._dtypes = WeakIdKeyDictionary()  # Storage -> the dtype that it was written in
         self._before = WeakIdKeyDictionary()  # Tensor -> _Before
         self._made: set[int | None] = set()
         for tensor in tensors:
@@ -52,6 +53,12 @@ class Writes:
     def targets(self) -> list[Target]:
         """The storages that have been written, and the tensors that may have been given other data."""
         return [*self._copies, *self._before]
+
+    def tensors(self) -> list[Tensor]:
+        """All that has been written, in order. A write in place is given as its whole storage."""
+        with unobserved():
+            whole = [_as_bytes(storage).view(dtype) for storage, dtype in self._dtypes.items()]
+            return whole + [x for x, was in self._before.items() if storage_key(x) != storage_key(was.data)]
 
     def has_written(self, tensor: Tensor) -> bool:
         """Whether it was written in place, or given other data."""
@@ -90,7 +97,8 @@ class Writes:
                 return
             self.keep(tensor)
             if in_place:
-                self.keep(tensor.untyped_storage())
+                self.keep(storage := tensor.untyped_storage())
+                self._dtypes[storage] = torch.uint8 if storage.nbytes() % tensor.itemsize else tensor.dtype
 
     def note_made(self, results: list[Tensor], arguments: list[Tensor]) -> None:
         with unobserved():

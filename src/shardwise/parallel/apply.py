@@ -45,6 +45,7 @@ class ParallelModel:
     buffers: Buffers
     patches: Patches
     reducer: Reducer
+    recompute: Recompute
     executor: PipelineExecutor
 
 
@@ -112,6 +113,7 @@ def apply_plan(
         buffers=buffers,
         patches=patches,
         reducer=reducer,
+        recompute=recompute,
         executor=executor,
     )
 

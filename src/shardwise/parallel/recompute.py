@@ -4,18 +4,19 @@ Autograd would keep those copies until backward: half of the full model's bytes 
 however `fsdp` shards the parameters.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from shardwise._torch_compat import RunningNorm, cast_source, checkpoints_diverted, version
-from shardwise.data.rng_state import RNGState, rng_state_kept
+from shardwise._torch_compat import cast_source, version
 from shardwise.model.intercept import UnitCall
+from shardwise.model.rerun import FirstRun
 from shardwise.parallel.context import ParallelContext
 from shardwise.spec.layout import recasts_parameters
 from shardwise.spec.structure import Structure
@@ -29,46 +30,37 @@ class Recompute:
         self._device = context.device
         self._recomputed = frozenset(context.plan.recomputed)
         self._drops_casts = drops_casts and recasts_parameters(context.layout.fsdp, context.layout.pp)
+        self._first_runs: WeakSet[FirstRun] = WeakSet()
 
     def run(self, call: UnitCall, call_index: int | None) -> Any:
         if call_index is not None and torch.is_grad_enabled():
             traced = self._calls[call_index]
             is_asked = call.checkpointed and (traced.checkpointed or traced.recomputable)
             if call_index in self._recomputed or is_asked:
-                return _run_checkpointed(call, self._device)
+                return self._run_checkpointed(call)
         with casts_dropped() if self._drops_casts else nullcontext():
             return call.run()
 
+    def forget(self) -> None:
+        """After a batch. An attribute may keep this batch's graph alive, and through it the last batch's."""
+        for first_run in self._first_runs:
+            first_run.release()
 
-def _run_checkpointed(call: UnitCall, device: torch.device) -> Any:
-    # torch would keep only its own generators' state, and a block may draw from Python's or numpy's.
-    first_state = RNGState(device)
-    if device.type == "cuda":
-        first_state.restore()  # Makes cuDNN's RNNs restart their own dropout state here, in both runs.
-    has_run = False
+    def _run_checkpointed(self, call: UnitCall) -> Any:
+        first_run = FirstRun(call, self._device)
+        self._first_runs.add(first_run)
+        has_run = False
 
-    def run(_anchor: torch.Tensor) -> Any:
-        nonlocal has_run
-        if not has_run:
-            has_run = True
-            return call.run()
-        with rng_state_kept(device), _statistics_kept(call.module), checkpoints_diverted(lambda: True):
-            first_state.restore()
-            return call.run()
+        def run(_anchor: Tensor) -> Any:
+            nonlocal has_run
+            if not has_run:
+                has_run = True
+                return call.run()
+            with first_run.again() as second:
+                return second.run()
 
-    anchor = torch.empty(0, device=device)  # Tells torch whose autocast state to bring back.
-    return checkpoint(run, anchor, use_reentrant=False, preserve_rng_state=False)
-
-
-@contextmanager
-def _statistics_kept(unit: nn.Module) -> Iterator[None]:
-    """Shields the running statistics from a second run, as the first has already moved them."""
-    with ExitStack() as undo:
-        for norm in (module for module in unit.modules() if isinstance(module, RunningNorm)):
-            for name, buffer in list(norm.named_buffers(recurse=False)):
-                undo.callback(setattr, norm, name, buffer)
-                setattr(norm, name, buffer.clone())
-        yield
+        anchor = torch.empty(0, device=self._device)  # Tells torch whose autocast state to bring back.
+        return checkpoint(run, anchor, use_reentrant=False, preserve_rng_state=False)
 
 
 def casts_dropped() -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ tensors' lifetimes are those of a real step.
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from shardwise.analysis.device_asserts import asserts_on_host
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
-from shardwise.data.tree import map_tensors, tensors_in, with_tensors
+from shardwise.data.tree import map_tensors, pass_on_changes, tensors_in, with_new_containers, with_tensors
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.outline import first_places
@@ -244,7 +245,8 @@ class _Pass:
 
     def _run_unit(self, call: UnitCall, index: int) -> Any:
         anchor = self._anchor()
-        call.inputs = _detach_to_anchor(call.inputs, anchor)
+        given, call.inputs = call.inputs, _detach_to_anchor(call.inputs, anchor)
+        before = with_new_containers(call.inputs)
         with self._probe.materialized(self._unit_parameters[call.name]):
             self._inside_unit = True
             self._meter.begin(Part(index, unit=True, backward=False))
@@ -255,6 +257,7 @@ class _Pass:
             roots = _backward_root(outputs, self._meter.begin, Part(index, unit=True, backward=True))
             self._differentiate(roots, anchor, self._unit_parameters[call.name] + self._shared_parameters)
             self._inside_unit = False
+        pass_on_changes(before, call.inputs, given, partial(_detach_to_anchor, anchor=self._glue_anchor))
         return result
 
     def _end_glue(self, results: list[Tensor]) -> None:
