@@ -141,6 +141,12 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def subclasses_ignored() -> AbstractContextManager[Any]:
+    """Inside, a tensor's subclass does not see the calls of torch on it."""
+    ignored: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
+    return ignored
+
+
 def is_operator(function: Any) -> bool:
     """Whether it is one of `torch.ops`."""
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)

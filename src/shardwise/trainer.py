@@ -212,7 +212,7 @@ class Trainer:
     def close(self, restore: bool = True) -> None:
         """Gives back the plain, trained model and optimizer.
 
-        Without `restore`, nothing is gathered, and parameters that this rank does not hold in full are NaN.
+        Without `restore`, nothing is gathered, and using a parameter that this rank lacked raises.
         """
         first = self._failure if sys.exception() is self._failure else None
         try:
@@ -267,8 +267,7 @@ class Trainer:
             raise RankError(f"{name} was called after a step that failed midway. Start the job again.")
         world = self._context.world
         try:
-            with world.watching(name, self._job.arguments.timeout):
-                self._engine.before_call(name)
+            with world.watching(name, self._job.arguments.timeout), self._engine.called(name):
                 yield self._engine
         except Exception as error:
             if not is_out_of_memory(error):

@@ -103,7 +103,7 @@ class Engine:
         self._optimizer = ShardedOptimizer(workload.optimizer, model.parameters, context, rule)
         self._script = ScriptGradients(model)
         is_replicated = context.layout.dp == context.world.size and not model.parameters.has_masters
-        self._ownership = Ownership(workload, is_replicated=is_replicated)
+        self._ownership = Ownership(model, is_replicated=is_replicated)
         self._splitter = BatchSplitter(context, workload.batch_format, analysis.structure.min_rows)
         self._keeper = StateKeeper(model, analysis, tp_plan.divisions if context.layout.tp > 1 else ())
         self._forward_backward = ForwardBackward(
@@ -121,9 +121,12 @@ class Engine:
         self._pending: _Batches | None = None
         """What `backward` has added up since the last update."""
 
-    def before_call(self, label: str) -> None:
-        """Takes in what the script has done since the last call."""
-        self._optimizer.writes.publish(label)
+    @contextmanager
+    def called(self, label: str) -> Iterator[None]:
+        """Goes around each verb. It first takes in what the script has done since the last."""
+        with self._ownership.inside():
+            self._optimizer.writes.publish(label)
+            yield
 
     def step(self, batch: Any, *, local: bool) -> StepResult:
         """`backward` and `update` in one, so that the gradients are summed while backward still runs."""
@@ -205,14 +208,12 @@ class Engine:
             yield self._workload.model
 
     def state_dict(self, *, main_only: bool) -> dict[str, Any]:
-        with self._ownership.inside():
-            return self._full_model("state_dict").state_dict(main_only=main_only)
+        return self._full_model("state_dict").state_dict(main_only=main_only)
 
     @contextmanager
     def exporting(self, *, ema: bool) -> Iterator[tuple[nn.Module, Iterator[tuple[str, Tensor]]]]:
         """The model, for its names and configuration, and its full tensors on rank 0."""
-        with self._ownership.inside():
-            yield self._workload.model, self._full_model("export", ema=ema).tensors_on_rank0()
+        yield self._workload.model, self._full_model("export", ema=ema).tensors_on_rank0()
 
     @contextmanager
     def saving(self) -> Iterator[TrainingState]:
@@ -221,8 +222,7 @@ class Engine:
                 "save was called between backward and update, and a checkpoint holds no gradients. "
                 "Call update() first."
             )
-        with self._ownership.inside():
-            yield self._training_state("save")
+        yield self._training_state("save")
 
     @contextmanager
     def loading(self) -> Iterator[TrainingState]:
@@ -234,7 +234,7 @@ class Engine:
         self._pending = None
 
     def close(self, *, restore: bool) -> None:
-        """Without `restore` it waits for no other rank, and parameters that are not full here become NaN."""
+        """Without `restore` it waits for no other rank, and parameters that are not full here are lost."""
         loses_gradients = self._pending is not None and sys.exception() is None
         if restore:
             full_model = self._full_model("close")
@@ -242,7 +242,8 @@ class Engine:
             with self._context.in_collectives():
                 self._close(full_model)
         else:
-            self._close(None)
+            with self._ownership.inside():
+                self._close(None)
         if loses_gradients:
             message = "The trainer was closed between backward and update, so those batches made no update."
             self._warn(message, stacklevel=5)
@@ -256,6 +257,8 @@ class Engine:
             self._optimizer.gather_state()
         self._undo.close()
         self._optimizer.close()
+        if full_model is None:
+            self._ownership.guard_lost(kept=local)
         self._context.close()
 
     def _update(self, batches: _Batches, scale: float, norm: float) -> StepResult:

@@ -54,11 +54,11 @@ def is_elementwise(operator: Any, args: Sequence[Any], parameter: Tensor) -> boo
     if name == "index_put":  # tensor[mask] = number
         masks = tensors_in(args[1])
         return [(x.dtype, x.shape) for x in masks] == [(torch.bool, args[0].shape)] and not args[2].ndim
-    return _is_pointwise(operator)
+    return is_pointwise(operator)
 
 
 @cache
-def _is_pointwise(operator: Any) -> bool:
+def is_pointwise(operator: Any) -> bool:
     """torch's tags have gaps among the in-place and the foreach forms, so the plain form decides."""
     name = base_name(operator)
     if name in _UNTAGGED or torch.Tag.pointwise in operator.tags:
