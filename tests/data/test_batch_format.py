@@ -39,6 +39,7 @@ COLLATORS = {
     "lists of images and labels": lambda rows: {"images": list(images(rows)), "labels": list(rows)},
     "dicts beside a tensor": lambda rows: {"pixels": images(rows), "labels": [target(x) for x in rows]},
     "a list of dicts": lambda rows: [target(x) | {"name": str(x)} for x in rows],
+    "samples of one shape": lambda rows: [{"image": noise(x, 3, 4, 4), "label": x} for x in rows],
     "texts": lambda rows: [str(x) for x in rows],
     "a table with an index column": lambda rows: (images(rows), table(rows)),
     "an index beside its table": lambda rows: {

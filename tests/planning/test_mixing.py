@@ -47,9 +47,10 @@ def test_a_first_forward_is_charged_and_explained(where, layout, forwards):
     assert mixed.notes[0].endswith(f"because {WHY}.")
 
 
-def test_cached_outputs_are_kept_with_their_gradients():
-    cached = plan("single,microbatches=4", "outputs", output_bytes=ByRows(per_row=MIB))
-    assert cached.tensor_bytes - plan("single,microbatches=4").tensor_bytes == 2 * ROWS * MIB
+def test_a_replica_keeps_its_outputs_with_a_copy_and_their_gradients():
+    layout = "dp=2,zero=0,microbatches=4"
+    cached = plan(layout, "outputs", output_bytes=ByRows(per_row=MIB))
+    assert cached.tensor_bytes - plan(layout).tensor_bytes == 3 * ROWS / 2 * MIB
 
 
 def test_the_whole_batch_route_pays_for_each_of_its_costs():

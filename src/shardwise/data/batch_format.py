@@ -112,13 +112,13 @@ def batch_formats(example: Any) -> list[BatchFormat]:
         for rows in dict.fromkeys(len(each.value) for each in in_no_list)
         if (reading := _packed_reading(example, rows))
     ]
-    for rows in dict.fromkeys(map(len, lists.values())):
+    # Lists alone set the number of rows only if every tensor lies in one.
+    for rows in dict.fromkeys(map(len, [each.value for each in in_no_list] or lists.values())):
         alike = [path for path, each in lists.items() if len(each) == rows > 0 and _are_alike(each)]
         inner = {path: True for path in alike if path}
         roots = [{(): True}] if () in alike and _is_per_row_root(example) else []
         for marked in filter(None, [inner, *roots]):
-            reading = _reading(example, rows, marked)
-            if reading and (not in_no_list or any(len(each.value) == rows for each in in_no_list)):
+            if reading := _reading(example, rows, marked):
                 items = [lists[path] for path in reading.with_rows if path in lists]
                 ranked.append((1 if _are_plainly_rows(items) else 3, reading))
     readings: list[BatchFormat] = []
@@ -174,9 +174,15 @@ def _is_per_row_root(batch: Any) -> bool:
 
 
 def _are_plainly_rows(lists: list[Any]) -> bool:
-    """Whether equally long lists are like images beside their labels, which cannot both be fields."""
+    """Whether equally long lists are like images with their labels, which cannot all be fields."""
+    if len(lists) == 1:
+        return len(lists[0]) > 2 and all(_lengths(item) and _has_label(item) for item in lists[0])
     distinct = [len(set(_lengths(each))) for each in lists]
-    return len(lists) > 1 and any(distinct) and any(count != 1 for count in distinct)
+    return any(distinct) and any(count != 1 for count in distinct)
+
+
+def _has_label(item: Any) -> bool:
+    return any(type(leaf) is int or _is_0_dim(leaf) for leaf in leaves(item))
 
 
 def _are_alike(items: Iterable[Any]) -> bool:

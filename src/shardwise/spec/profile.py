@@ -120,7 +120,7 @@ class Mixing:
     unsplit_calls: frozenset[int] = frozenset()
     """The calls of units that each replica runs on the whole batch."""
     output_bytes: ByRows = ByRows()
-    """With "outputs": what the first forward keeps for the loss, by the rows of the global batch."""
+    """With "outputs": what the first forward keeps for the loss, by the rows of a replica."""
 
 
 @dataclass(frozen=True)

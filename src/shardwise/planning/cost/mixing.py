@@ -13,6 +13,9 @@ from shardwise.spec.batch_route import BatchRoute
 from shardwise.spec.cluster import Device
 from shardwise.spec.profile import Mixing
 
+_OUTPUT_COPIES = 3
+"""Of a replica's cached outputs: themselves, the copy that the loss may write to, and their gradients."""
+
 
 class MixingCosts(NamedTuple):
     """What one device pays in a step, beyond its slices' forward and backward."""
@@ -52,9 +55,9 @@ def mixing_costs(
         replicas, device, exchanges=2 * mixing.exchanges, gathered_bytes=gathered_bytes
     )
     if route == "cached_outputs":
-        with_gradients = 2 * mixing.output_bytes.at(batch_size)
+        cached_bytes = _OUTPUT_COPIES * mixing.output_bytes.at(rows)
         return MixingCosts(
-            forwards_twice=True, communication_seconds=exchanging, kept_bytes=gathered_bytes + with_gradients
+            forwards_twice=True, communication_seconds=exchanging, kept_bytes=gathered_bytes + cached_bytes
         )
 
     def unsplit(count: int) -> Array:
