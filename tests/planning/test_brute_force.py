@@ -84,7 +84,7 @@ def test_the_search_finds_the_fastest_that_fits(seed, where):
     profile = counted(random_layers(generator, generator.randint(3, 5)), generator.randint(2, 6))
     if where:
         size, unsplit = ByRows(per_row=2**20), frozenset({1} if where == "inside" else ())
-        profile = replace(profile, mixing=Mixing(where, "rows meet", 3, size, unsplit, size))
+        profile = replace(profile, mixing=Mixing(where, "rows meet", 3, size, unsplit, unsplit, size))
     speeds = [generator.choice((1, 1, 1, 0.5)) for _ in range(generator.randint(2, 4))]
     cluster = cpus(speeds, link(10 ** generator.uniform(8, 10.5)))
     limit_bytes = int(

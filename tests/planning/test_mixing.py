@@ -32,7 +32,7 @@ def test_one_slice_costs_nothing(where, degrees):
 @pytest.mark.parametrize(
     ("where", "layout", "forwards"),
     [
-        ("counts", "dp=2,microbatches=1", 1 / 2),
+        ("counts", "dp=2,zero=0,microbatches=2", 1 / 2),
         ("counts", "single,microbatches=4", 1),
         ("outputs", "single,microbatches=4", 1),
         ("outputs", "pp=2,microbatches=4,schedule=1f1b", 5 / 8),
@@ -70,6 +70,13 @@ def test_the_whole_batch_route_pays_for_each_of_its_costs():
     assert unsplit.time.compute_seconds == pytest.approx(1.5 * bare.time.compute_seconds, rel=0.05)
     assert unsplit.tensor_bytes - bare.tensor_bytes == pytest.approx(2 * 8 * MIB * ROWS / 2, rel=0.01)
     assert "layers.1 and 1 more run on all rows" in unsplit.notes[0]
+
+
+def test_a_block_in_which_rows_meet_is_not_recomputed():
+    layout = "dp=2,zero=0,microbatches=1,recompute=1"
+    closed, opened = plan(layout, "inside"), plan(layout, "inside", open_calls=frozenset({0, 1}))
+    assert (closed.recomputed, opened.recomputed) == ((0, 1, 2, 3), (2, 3))
+    assert opened.tensor_bytes - closed.tensor_bytes == pytest.approx(2 * 8 * MIB * ROWS / 2, rel=0.01)
 
 
 def test_replicas_that_all_run_the_whole_batch_are_not_chosen():

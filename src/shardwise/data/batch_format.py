@@ -160,7 +160,7 @@ def _packed_reading(example: Any, rows: int) -> BatchFormat | None:
     tensors = {x.path: x.value for x in fields if isinstance(x.value, Tensor) and _has_dimension(x.value)}
     if any(tensor.is_meta for tensor in tensors.values()):
         return None
-    packed = {}
+    packed: dict[Path, Packing] = {}
     for entries in {len(tensors[x.path]) for x in fields if x.kind == "unknown" and x.path in tensors}:
         if (packing := find_packing(tensors, rows, entries)) is None:
             return None

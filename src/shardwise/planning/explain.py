@@ -120,7 +120,10 @@ def _traffic(problem: Problem, priced: Priced) -> Iterator[_Traffic]:
         moved = (gathered if layout.reshard else parameters.unsharded_bytes) + scattered
         sent = routes["fsdp"].wire_bytes("all_gather", moved)
         yield _Traffic(float(sent), "parameters and gradients", routes["fsdp"])
-    if (mixing := problem.profile.mixing) and mixing.where != "counts" and layout.replicas > 1:
+    if (mixing := problem.profile.mixing) and batch_route(mixing, layout) in (
+        "whole_batch",
+        "cached_outputs",
+    ):
         with_gradients = np.array(2 * mixing.gathered_bytes.at(problem.batch_size))
         sent = placement.replica_route.wire_bytes("all_gather", with_gradients)
         yield _Traffic(float(sent), "rows for the loss", placement.replica_route)

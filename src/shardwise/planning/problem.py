@@ -94,6 +94,8 @@ class Problem:
     def candidate(self, layout: Layout, placement: Placement, stages: int) -> Candidate:
         """A layout with the planner's own choice of recomputed blocks and bucket size."""
         recomputed = self.recomputed_blocks(layout.recompute, pipelined=layout.pp > 1)
+        if (mixing := self.profile.mixing) and batch_route(mixing, layout) == "whole_batch":
+            recomputed = tuple(call for call in recomputed if call not in mixing.open_calls)
         return Candidate(layout, placement, stages, recomputed, placement.routes["dp"].bucket_bytes)
 
     def open_cuts(self, degrees: Degrees) -> Array:

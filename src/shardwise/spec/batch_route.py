@@ -13,14 +13,15 @@ BatchRoute = Literal["slices", "counted_slices", "whole_batch", "cached_outputs"
 - "cached_outputs": a forward without gradients collects the model's outputs, the loss is taken over all of
   them, and each slice then runs forward and backward from its outputs' gradients.
 """
+WHOLE_ROUTES = ("whole_batch", "cached_outputs")
 
 
 def batch_route(mixing: Mixing | None, layout: Layout) -> BatchRoute | None:
     """None if the layout cannot run: its slices would have to wait for each other inside the model."""
     if mixing is None or layout.replicas * layout.microbatches == 1:
         return "slices"
-    if mixing.where == "counts":
-        return "counted_slices"
     if layout.microbatches == 1 and layout.pp == 1:
         return "whole_batch"
+    if mixing.where == "counts":
+        return "counted_slices"
     return "cached_outputs" if mixing.where == "outputs" else None

@@ -119,6 +119,8 @@ class Mixing:
     """What they gather, by the rows of the global batch. Each replica keeps it until backward."""
     unsplit_calls: frozenset[int] = frozenset()
     """The calls of units that each replica runs on the whole batch."""
+    open_calls: frozenset[int] = frozenset()
+    """The calls of units in which rows meet. The whole-batch route cannot recompute them."""
     output_bytes: ByRows = ByRows()
     """With "outputs": what the first forward keeps for the loss, by the rows of a replica."""
 

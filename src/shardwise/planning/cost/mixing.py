@@ -60,23 +60,30 @@ def mixing_costs(
             forwards_twice=True, communication_seconds=exchanging, kept_bytes=gathered_bytes + cached_bytes
         )
 
-    def unsplit(count: int) -> Array:
-        """The unsplit calls' compute, `tp` collectives and peak bytes, on `count` rows."""
-        calls = sorted(mixing.unsplit_calls)
+    def cost(calls: frozenset[int], count: int, recomputed: Array) -> Array:
+        """Some calls' compute, `tp` collectives and peak bytes, on `count` rows."""
         forward, backward = compute.seconds(device, count, tp.devices)[:2]
         tp_forward, tp_backward = sizes.tp_seconds(tp, count, 0.0) * (tp.devices > 1)
-        unit = sizes.unit.at(count, tp.devices)
+        unit, chosen = sizes.unit.at(count, tp.devices), sorted(calls)
         saved = np.where(recomputed, unit.recomputed_saved, unit.saved)
         transient = np.maximum(unit.forward_peak, unit.backward_peak) - saved
         return np.array(
             [
-                (forward * (1 + recomputed) + backward)[calls].sum(),
-                (tp_forward * (1 + recomputed) + tp_backward)[calls].sum(),
-                saved[calls].sum() + transient[calls].max(initial=0.0),
+                (forward * (1 + recomputed) + backward)[chosen].sum(),
+                (tp_forward * (1 + recomputed) + tp_backward)[chosen].sum(),
+                saved[chosen].sum() + transient[chosen].max(initial=0.0),
             ]
         )
 
-    computing, communicating, kept_bytes = np.maximum(unsplit(batch_size) - unsplit(rows), 0).tolist()
+    # The slices' costs take every call to run on `rows`, and all of `recomputed` to be recomputed.
+    really_recomputed = recomputed & ~np.isin(np.arange(len(recomputed)), list(mixing.open_calls))
+    added = np.zeros(3)
+    for calls, count in (
+        (mixing.unsplit_calls, batch_size),
+        (mixing.open_calls - mixing.unsplit_calls, rows),
+    ):
+        added += cost(calls, count, really_recomputed) - cost(calls, rows, recomputed)
+    computing, communicating, kept_bytes = np.maximum(added, 0).tolist()
     return MixingCosts(
         overlaps_reduction=False,
         compute_seconds=computing,
