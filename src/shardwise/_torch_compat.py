@@ -18,6 +18,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 __all__ = ["BatchNorm", "RunningNorm"]
 
+MODULE_CALL = "_call_impl"
+"""The method that runs a module's hooks and its `forward`."""
+
 
 class DispatchMode(TorchDispatchMode):
     """Sees every operator below autograd."""
@@ -80,9 +83,23 @@ def checkpoints_diverted(unless: Callable[[], bool]) -> Iterator[Callable[[], bo
         module.CheckpointFunction, module._checkpoint_without_reentrant_generator = reentrant, plain
 
 
+def functions_intercepted(around: Callable[[Callable[[], Any], Any], Any]) -> AbstractContextManager[None]:
+    """Hands every call of an `autograd.Function` to `around(run, arguments)`."""
+    return function_arguments_replaced(
+        lambda apply, args, kwargs: around(lambda: apply(*args, **kwargs), (args, kwargs))
+    )
+
+
 @contextmanager
-def functions_intercepted(around: Callable[[Callable[[], Any], Any], Any]) -> Iterator[None]:
-    """Hands every call of an `autograd.Function` to `around(run, arguments)`.
+def unobserved() -> Iterator[None]:
+    """No function mode or dispatch mode sees what happens inside."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+@contextmanager
+def function_arguments_replaced(around: Callable[[Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
+    """Hands every call of an `autograd.Function` to `around(apply, args, kwargs)`.
 
     Libraries keep `apply` under a name of their own, so the base class's, which it calls, is replaced.
     """
@@ -90,8 +107,7 @@ def functions_intercepted(around: Callable[[Callable[[], Any], Any], Any]) -> It
     before = vars(base).get("apply")
 
     def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run = super(base, cls).apply if before is None else before.__get__(None, cls)
-        return around(lambda: run(*args, **kwargs), (args, kwargs))
+        return around(super(base, cls).apply if before is None else before.__get__(None, cls), args, kwargs)
 
     base.apply = classmethod(apply)
     try:
@@ -134,17 +150,20 @@ def data_intercepted(
             parameter_class.data = before
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """No function mode or dispatch mode sees what happens inside."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-        yield
+def wrapper_tensor(cls: Any, shape: tuple[int, ...], like: torch.Tensor) -> Any:
+    """An instance of a tensor subclass that has this shape, and no data of its own."""
+    with unobserved():
+        return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
 def subclasses_ignored() -> AbstractContextManager[Any]:
-    """Inside, a tensor's subclass does not see the calls of torch on it."""
-    ignored: AbstractContextManager[Any] = torch._C.DisableTorchFunctionSubclass()
-    return ignored
+    """Inside, no tensor subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def compiled_graphs() -> int:
+    """How many graphs `torch.compile` has captured in this process."""
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 def is_operator(function: Any) -> bool:
@@ -154,6 +173,11 @@ def is_operator(function: Any) -> bool:
 
 def argument_names(operator: Any) -> list[str]:
     return [argument.name for argument in operator._schema.arguments]
+
+
+def argument_defaults(operator: Any) -> dict[str, Any]:
+    """Every argument's name, in order, with its default or None."""
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
 def arguments_by_name(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Trainer:
     Args:
         model: Any module. The trainer owns it until `close`. Rank 0's parameters are the start.
         optimizer: Built on `model` as usual.
-        loss: `loss(model, batch)` gives the scalar loss of any rows of a batch, or `(loss, {name: scalar})`.
+        loss: `loss(model, batch)` gives the scalar loss of a batch, or `(loss, {name: scalar})`.
             It runs many times, so it must have no side effects.
         example: One global batch of the largest shape in training, or a `Loader`.
         layout: "auto", text such as "fsdp=4,tp=2", a `Plan`, or a plan file's path.
@@ -54,6 +54,7 @@ class Trainer:
         seed: The base of every random draw inside a step. Default: rank 0's `torch.initial_seed()`.
         memory_limit: For each device, in bytes or as "24GiB". Default: what the device has free.
         timeout: How many seconds a rank waits for the others.
+        sync_batch_norm: BatchNorm takes the whole batch's statistics, as on one device, and not a slice's.
     """
 
     def __init__(
@@ -76,6 +77,7 @@ class Trainer:
         seed: int | None = None,
         memory_limit: int | str | None = None,
         timeout: float = 600,
+        sync_batch_norm: bool = False,
     ) -> None:
         arguments = TrainerArguments(
             model=model,
@@ -95,6 +97,7 @@ class Trainer:
             seed=seed,
             memory_limit=memory_limit,
             timeout=timeout,
+            sync_batch_norm=sync_batch_norm,
         )
         if (take_over := takeover.get()) is not None:
             take_over(arguments)

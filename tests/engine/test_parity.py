@@ -9,7 +9,8 @@ import torch
 
 import shardwise
 from shardwise.model.placeholders import is_placeholder
-from shardwise.parallel.pipeline import executor
+from shardwise.parallel.pipeline.executor import Roots
+from shardwise.parallel.routes import slices
 from tests.architectures import ARCHITECTURES
 from tests.awkward import AWKWARD
 from tests.parity import check_parity, sgd
@@ -108,9 +109,11 @@ def test_in_fp64_the_difference_all_but_vanishes(ranks, layout):
 @pytest.mark.parametrize("layout", ["dp=2", "pp=2"])
 def test_the_check_fails_when_gradients_are_scaled_wrongly(ranks, layout):
     def with_fault():
-        right = executor._loss_gradient
+        def wrong(outputs, gradients):
+            return Roots(outputs, [gradient * 1.001 for gradient in gradients])
+
         with (
-            mock.patch.object(executor, "_loss_gradient", lambda *args: right(*args) * 1.001),
+            mock.patch.object(slices, "Roots", wrong),
             pytest.raises(AssertionError, match=r"the gradient of .* is off by 1\.0e-03"),
         ):
             check("Stack", layout)

@@ -11,20 +11,26 @@ from typing import Any
 from torch import nn
 
 from shardwise._torch_compat import BatchNorm, RunningNorm, has_gradient_hooks, has_step_hooks
+from shardwise.analysis.batches import BatchAnalysis, analyse_batches
 from shardwise.analysis.cuts import Crossings
-from shardwise.analysis.loss_normalization import FEWEST_ROWS, LossNormalization, find_normalization
+from shardwise.analysis.late import NewPath
 from shardwise.analysis.outside import Outside, find_outside
 from shardwise.analysis.parameter_uses import compute_dtype_names, describe_parameters
 from shardwise.analysis.reruns import without_unrepeatable
+from shardwise.analysis.rows.follow import Retaken
+from shardwise.analysis.slice_check import FEWEST_ROWS
 from shardwise.analysis.state import ForwardState, find_state, own_backward_refusals, state_refusals
 from shardwise.analysis.trace import Trace
 from shardwise.analysis.tracer import NeedsBackward, trace
 from shardwise.analysis.update.check import optimizer_refusals
 from shardwise.errors import InputError
 from shardwise.integrations.transformers.models import can_generate
+from shardwise.model.intercept import intercepted
 from shardwise.model.out_of_memory import is_out_of_memory, shortage_explained, unless_out_of_memory
 from shardwise.model.patching import override
 from shardwise.model.probe import Probe, probing
+from shardwise.model.rng import seed_everything
+from shardwise.model.watch import SPLIT, Guard
 from shardwise.model.workload import Workload
 from shardwise.spec.layout import axes_except
 from shardwise.spec.structure import Call, Cut, Structure
@@ -41,7 +47,7 @@ class ModelAnalysis:
     structure: Structure
     trace: Trace | None
     """None once the analysis has been sent to another rank."""
-    normalization: LossNormalization
+    batches: BatchAnalysis
     refusals: dict[str, str]
     """The layout keys that would change the result, each with the reason."""
     notes: tuple[str, ...]
@@ -69,13 +75,10 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         trace_rows = partial(_trace, probe, skip_repeats=not values)
         probe, traced, refusals = unless_out_of_memory(partial(trace_rows, 2)) or trace_rows(1)
         workload = probe.workload
-        normalization = (
-            find_normalization(probe, _rows_to_check(workload, traced))
-            if values
-            else LossNormalization("rows")
-        )
-        structure = _structure(workload, traced, normalization)
-        refusals |= _state_refusals(workload, structure) | _hook_refusals(workload, structure)
+        batches = analyse_batches(probe, _rows_to_check(workload, traced)) if values else BatchAnalysis()
+        structure = _structure(workload, traced, batches.rows.watched_units, batches.min_rows)
+        refusals |= _state_refusals(workload, structure, is_whole=not batches.rows.adds_up)
+        refusals |= _hook_refusals(workload, structure)
         outside = find_outside(probe, traced) if values else Outside()
         state = find_state(probe, traced, values=values)
         changing = state_refusals(state, traced, structure, has_microbatches="microbatches" not in refusals)
@@ -83,15 +86,13 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         if values:
             structure = without_unrepeatable(structure, probe, state, traced.rows)
             refusals |= outside.refusals | optimizer_refusals(workload.optimizer, workload.device)
-    if kept_whole := workload.batch_format.refusal or normalization.refusal:
+    if (mixing := batches.rows.mixing) and (state.carried or structure.changed_buffers):
+        # The other routes run forward twice.
+        batches = replace(batches, rows=replace(batches.rows, mixing=replace(mixing, where="inside")))
+    if kept_whole := workload.batch_format.refusal or batches.refusal:
         refusals |= dict.fromkeys(_SPLITS_ROWS, kept_whole)
     notes = [f"The batch is kept whole: {kept_whole}."] if kept_whole else []
-    notes += [normalization.warning] if normalization.warning else []
-    if normalization.on_pairs_only:
-        notes.append(
-            "The device had room to check the loss only on two rows at a time. A loss that couples three "
-            "or more rows, but never two, would not have been noticed."
-        )
+    notes += [batches.warning] if batches.warning else []
     if any(node.random for node in traced.nodes):
         notes.append(
             "The step draws random numbers (dropout or noise). They follow the same distribution as on "
@@ -100,13 +101,59 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
     return ModelAnalysis(
         structure=structure,
         trace=traced,
-        normalization=normalization,
+        batches=batches,
         refusals=refusals,
         notes=(*notes, *outside.notes),
         state=state,
         is_merged=workload.is_merged,
         outside=outside,
     )
+
+
+@dataclass(frozen=True)
+class TracedPath:
+    """A trace of a path that a step has taken."""
+
+    probe: Probe
+    trace: Trace
+    structure: Structure
+    refusals: dict[str, str]
+    is_reached: bool
+    """The trace took that path."""
+
+
+def trace_path(
+    probe: Probe, new: NewPath, counting: frozenset[str], *, must_reach: bool, guard: Guard | None = None
+) -> TracedPath:
+    """Traces the rows, and takes the branches, that led a step to a new path."""
+    workload, wanted = probe.workload, {x for x in new.sites if not x.scope.startswith(SPLIT)}
+    places = {(x.function, x.stack[:2]) for x in new.sites if x.stack}
+
+    def loss(model: nn.Module, batch: Any) -> Any:
+        watch = Retaken(path.branches)
+        watch.guard = guard
+        seed_everything(workload.device, path.seed)
+        with intercepted(workload.units, watch.around):
+            result = watch.run(partial(workload.loss, model, batch))
+        wanted.difference_update(watch.seen)
+        places.difference_update((x.function, x.stack[:2]) for x in watch.seen)
+        return result
+
+    found, failure = None, None
+    for batch, rows, path in new.attempts(workload):  # noqa: B007
+        again = replace(workload, example=batch, loss=workload.loss if workload.is_merged else loss)
+        try:
+            found = _trace(probe.of(again), rows, skip_repeats=False)
+        except Exception as error:  # The loss may need more rows than a replica has, or have no room.
+            failure = failure or error
+        if found and not (must_reach and (wanted or places)):
+            break
+    if found is None:
+        raise failure or AssertionError
+    tracing, traced, refusals = found
+    structure = _structure(tracing.workload, traced, counting)
+    refusals = own_backward_refusals(tracing, traced) | ({} if workload.is_merged else refusals)
+    return TracedPath(tracing, traced, structure, refusals, is_reached=not (wanted or places))
 
 
 def _trace(probe: Probe, rows: int, skip_repeats: bool) -> tuple[Probe, Trace, dict[str, str]]:
@@ -129,7 +176,7 @@ def _trace(probe: Probe, rows: int, skip_repeats: bool) -> tuple[Probe, Trace, d
             )
         if traced.calls and not probe.workload.is_merged:
             return probe, traced, {}
-    merged = probe.merged()
+    merged = probe.of(probe.workload.merged())
     return merged, trace(merged, rows), dict.fromkeys((*axes_except("dp"), "recompute"), why)
 
 
@@ -140,7 +187,8 @@ def _rows_to_check(workload: Workload, traced: Trace) -> int:
     return max(FEWEST_ROWS, min(workload.example_rows, 32, fitting))
 
 
-def _structure(workload: Workload, traced: Trace, normalization: LossNormalization) -> Structure:
+def _structure(workload: Workload, traced: Trace, counting: frozenset[str], min_rows: int = 1) -> Structure:
+    """`counting` are the units that hold a term of the loss."""
     crossings = Crossings(traced)
     norms = {
         name: module for name, module in workload.model.named_modules() if isinstance(module, RunningNorm)
@@ -148,7 +196,6 @@ def _structure(workload: Workload, traced: Trace, normalization: LossNormalizati
     state = {
         name: call for name, call in traced.changed_buffers.items() if name.rpartition(".")[0] not in norms
     }
-    counting = {site.unit for site in normalization.sites}
     has_blocks = any(_is_block(workload.units[call.unit]) for call in traced.calls)
     calls = []
     for index, call in enumerate(traced.calls):
@@ -174,6 +221,7 @@ def _structure(workload: Workload, traced: Trace, normalization: LossNormalizati
     # BatchNorm over features alone, or over a 1x1 image, has no statistics in a single row.
     normalised = (node.inputs[0].shape for node in traced.nodes if "batch_norm" in node.operator)
     needs_two = any(shape[0] == traced.rows and prod(shape[2:]) == 1 for shape in normalised)
+    needs_two |= workload.device.type == "cpu"  # There, torch's backward on one row can be wrong.
     batch_norm = any(isinstance(module, BatchNorm) and module.training for module in norms.values())
     written = (value for call in traced.calls for value in (*call.inputs, *call.outputs) if value.overwritten)
     return Structure(
@@ -182,8 +230,8 @@ def _structure(workload: Workload, traced: Trace, normalization: LossNormalizati
         parameters=tuple(describe_parameters(workload, traced, crossings)),
         dense_slots=frozenset(slot for value in written for _, slot in value.slots),
         changed_buffers=tuple(state),
-        batch_norm=batch_norm,
-        min_rows=2 if needs_two and batch_norm else normalization.min_rows,
+        batch_norm=batch_norm and not workload.sync_batch_norm,
+        min_rows=2 if needs_two and batch_norm else min_rows,
         parameter_dtypes=compute_dtype_names(workload),
     )
 
@@ -206,7 +254,7 @@ def _is_block(unit: nn.Module) -> bool:
 def _cuts(
     traced: Trace,
     crossings: Crossings,
-    counting: set[str | None],
+    counting: frozenset[str],
     state: dict[str, int | None],
     shared: dict[int, str],
 ) -> Iterator[Cut]:
@@ -236,12 +284,12 @@ def _shared_state(workload: Workload, traced: Trace, norms: Iterable[str]) -> di
     return closed
 
 
-def _state_refusals(workload: Workload, structure: Structure) -> dict[str, str]:
-    """What buffers that change, and embeddings' options, rule out."""
+def _state_refusals(workload: Workload, structure: Structure, *, is_whole: bool) -> dict[str, str]:
+    """What buffers that change, and embeddings' options, rule out. `is_whole`: the loss sees all rows."""
     refusals: dict[str, str] = {}
     for name in structure.changed_buffers[:1]:
         why = f"each forward changes {name}, and slices of a batch would change it otherwise than the whole"
-        refusals |= dict.fromkeys(_SPLITS_ROWS, why)
+        refusals |= dict.fromkeys(["microbatches"] if is_whole else _SPLITS_ROWS, why)
     for name, module in workload.model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             if module.sparse and module.weight.requires_grad:

@@ -65,6 +65,12 @@ def with_members(tree: Any, changes: Mapping[Path, Any]) -> Any:
     return rebuild(tree, members | {key: with_members(members[key], by_key[key]) for key in by_key})
 
 
+def rebuilt(tree: Any) -> Any:
+    """The same leaves in new containers, which the user's code may then change."""
+    members = children(tree)
+    return tree if members is None else rebuild(tree, {key: rebuilt(x) for key, x in members.items()})
+
+
 def leaves(tree: Any) -> Iterator[Any]:
     members = children(tree)
     if members is None:

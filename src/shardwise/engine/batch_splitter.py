@@ -12,6 +12,7 @@ from shardwise.data.loader import Loader, Share
 from shardwise.distributed.errors import name_ranks
 from shardwise.errors import InputError, RankError
 from shardwise.parallel.context import ParallelContext
+from shardwise.parallel.routes.shares import outline
 from shardwise.spec.rows import split_rows
 
 T = TypeVar("T")
@@ -36,6 +37,8 @@ class LocalBatch(NamedTuple):
     summary: _BatchSummary
     device_checksum: Tensor | None
     """Of the values on the device, if the ranks have yet to compare them: see `BatchSplitter.confirm`."""
+    whole: Any
+    """The global batch. None if each replica has only its own rows."""
 
 
 class _Agreement(NamedTuple):
@@ -166,7 +169,7 @@ class BatchSplitter:
     def _local_batch(
         self, label: str, batch: Any, summary: _BatchSummary, on_device: Tensor | None, agreement: _Agreement
     ) -> LocalBatch:
-        context = self._context
+        context, whole = self._context, batch if summary.kind == "global" else None
         if agreement.replicas_by_rows:
             rows = _rows_by_replica(frozenset(agreement.replicas_by_rows.items()), context.layout.replicas)
             batch = batch.batch if isinstance(batch, Share) else batch
@@ -177,9 +180,25 @@ class BatchSplitter:
             batch = self.rows_of_part(batch, rows, context.replica)
         if not any(rows):
             raise InputError(f"The batch given to {label} has no rows. Leave empty batches out.")
-        return LocalBatch(
-            batch if not context.is_idle and rows[context.replica] else None, rows, summary, on_device
+        own = batch if not context.is_idle and rows[context.replica] else None
+        return LocalBatch(own, rows, summary, on_device, own if len(rows) == 1 else whole)
+
+    def shares_of(self, label: str, mine: LocalBatch, *, with_rows: bool) -> list[Any] | None:
+        """All ranks call it. The `outline` of each replica's share, or None if all have the global batch."""
+        context = self._context
+        if mine.summary.kind == "global" or context.layout.replicas == 1:
+            return None
+        rows, is_first = (
+            mine.rows_by_replica[context.replica],
+            not context.is_idle and not context.rank_in_replica,
         )
+        own = (
+            (context.replica, outline(mine.batch, rows, self._format, keeps_rows=with_rows))
+            if is_first
+            else None
+        )
+        shares = dict(filter(None, context.world.all_gather_object(label, own)))
+        return [shares[replica] for replica in range(len(shares))]
 
     def even_parts(self, rows: int, parts: int) -> list[int]:
         """The rows of each part that gets any."""

@@ -21,6 +21,7 @@ from shardwise.engine.full_model import FullModel
 from shardwise.engine.inference import Inference, OfBatch
 from shardwise.engine.optimizer import ShardedOptimizer, UpdateRule, check_no_step_hooks
 from shardwise.engine.ownership import Ownership
+from shardwise.engine.paths import Paths
 from shardwise.engine.progress import FIRST_LOSS_SCALE, Progress
 from shardwise.engine.result import StepResult
 from shardwise.engine.script_gradients import ScriptGradients
@@ -106,17 +107,18 @@ class Engine:
         self._ownership = Ownership(model, is_replicated=is_replicated)
         self._splitter = BatchSplitter(context, workload.batch_format, analysis.structure.min_rows)
         self._keeper = StateKeeper(model, analysis, tp_plan.divisions if context.layout.tp > 1 else ())
+        self._paths = Paths(model, analysis)
         self._forward_backward = ForwardBackward(
             model,
             self._splitter,
-            analysis.normalization,
+            self._paths,
             self.progress,
             self._ownership,
             self._keeper,
             check=self._check_unchanged,
         )
         self._inference = Inference(
-            model, self._splitter, analysis, self.progress, self._ownership, self._keeper
+            model, self._splitter, analysis, self._paths, self.progress, self._ownership, self._keeper
         )
         self._pending: _Batches | None = None
         """What `backward` has added up since the last update."""

@@ -9,27 +9,34 @@ import operator
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from math import nan, sqrt
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from shardwise.analysis.loss_normalization import LossNormalization
-from shardwise.data.batch import batch_bytes, pinned
+from shardwise.analysis.loss_terms import LossNormalization
+from shardwise.data.batch import batch_bytes
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.engine.batch_splitter import BatchSplitter, LocalBatch
 from shardwise.engine.metrics import LossTotals, scalars_on_host
 from shardwise.engine.ownership import Ownership
+from shardwise.engine.paths import Paths
 from shardwise.engine.progress import Progress
 from shardwise.engine.state_keeper import StateKeeper
 from shardwise.errors import InputError, LayoutError, ShardwiseWarning
+from shardwise.model.rerun import statistics_kept
 from shardwise.model.rng import mix_seed
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.ddp import LocalGradients
-from shardwise.parallel.pipeline.executor import Microbatch, Task
-from shardwise.parallel.slice_loss import count_before_forward
+from shardwise.parallel.routes.slices import count_before_forward, run_slices
+from shardwise.parallel.routes.task import Outcome, Task
+from shardwise.parallel.routes.whole_batch import run_cached_outputs, run_whole_batch, settle
+from shardwise.spec.batch_route import WHOLE_ROUTES
 from shardwise.spec.quantities import format_bytes
+from shardwise.whole_batch.rows import Rows
 
 _KNOWN_COUNTS = ("rows", "sum")
 """The normalizations whose count is known before any forward."""
@@ -59,6 +66,9 @@ class _Report(NamedTuple):
     written_buffer: str | None = None
     is_stale: bool = False
     """Forward ran on 16-bit parameters whose masters the script had changed."""
+    has_new_path: bool = False
+    kept: frozenset[int] | None = None
+    """The keys of `Outcome.kept` on all working ranks. What only some hold is garbage."""
 
     def merged(self, other: "_Report") -> "_Report":
         return _Report(
@@ -68,6 +78,8 @@ class _Report(NamedTuple):
             written_buffer=self.written_buffer or other.written_buffer,
             is_stale=self.is_stale or other.is_stale,
             checksum_sum=self.checksum_sum + other.checksum_sum,
+            has_new_path=self.has_new_path or other.has_new_path,
+            kept=self.kept if other.kept is None else other.kept & (self.kept or frozenset()),
         )
 
 
@@ -81,6 +93,8 @@ class _Split(NamedTuple):
     normalization: LossNormalization
     expected_count: float
     is_split: bool
+    sees_whole: bool
+    """Every replica computes the whole batch's loss."""
 
 
 class ForwardBackward:
@@ -90,7 +104,7 @@ class ForwardBackward:
         self,
         model: ParallelModel,
         splitter: BatchSplitter,
-        normalization: LossNormalization,
+        paths: Paths,
         progress: Progress,
         ownership: Ownership,
         keeper: StateKeeper,
@@ -99,20 +113,21 @@ class ForwardBackward:
     ) -> None:
         self._workload, self._context = model.workload, model.context
         self._parameters, self._buffers = model.parameters, model.buffers
-        self._reducer, self._executor = model.reducer, model.executor
-        self._splitter, self._normalization = splitter, normalization
+        self._model, self._reducer = model, model.reducer
+        self._splitter, self._paths = splitter, paths
         self._progress, self._ownership, self._check = progress, ownership, check
         self._keeper = keeper
         self._planned_bytes = batch_bytes(model.workload.example) * model.context.plan.shares[0]
         self._largest_bytes = self._planned_bytes
         self._split = lru_cache(self._work_out_split)
         self._has_run = self._has_warned = False
+        self._kept: dict[int, Rows] = {}
 
     @contextmanager
     def reduced(self, label: str, batch: Any, *, local: bool) -> Iterator[BatchResult]:
         """Inside, the optimizer's parameters have the batch's gradients, summed over the ranks."""
         try:
-            result = self._run(label, batch, local, partial(self._run_rank, earlier=None))
+            result = self._run(label, batch, local, None)
             self._reducer.hand_to_optimizer(result.used)
             yield result
         finally:
@@ -125,7 +140,7 @@ class ForwardBackward:
         if earlier.tensors:
             self._warn_if_no_room_for(earlier.nbytes)
         try:
-            result = self._run(label, batch, local, partial(self._run_rank, earlier=earlier))
+            result = self._run(label, batch, local, earlier)
             gradients = self._reducer.take()
         finally:
             self._reducer.clear()
@@ -151,7 +166,8 @@ class ForwardBackward:
     def check_no_other_gradients(self, *, is_accumulating: bool) -> None:
         """Raises if the script has run a backward of its own, unless its gradients simply add to ours."""
         is_rescaled = self._progress.loss_scale is not None or (
-            self._context.layout.microbatches > 1 and self._normalization.by not in _KNOWN_COUNTS
+            self._context.layout.microbatches > 1
+            and (self._paths.rows.mixing or self._paths.rows.normalization.by not in _KNOWN_COUNTS)
         )
         if (is_accumulating or is_rescaled or self._reducer.communicates) and self._reducer.has_gradients():
             self._reducer.clear()
@@ -160,10 +176,9 @@ class ForwardBackward:
                 "count wrongly, so they were discarded. Add that term to what `loss` returns."
             )
 
-    def _run(
-        self, label: str, batch: Any, local: bool, run_rank: Callable[[LocalBatch], _Report]
-    ) -> BatchResult:
+    def _run(self, label: str, batch: Any, local: bool, earlier: LocalGradients | None) -> BatchResult:
         context, splitter = self._context, self._splitter
+        run_rank = partial(self._run_rank, earlier=earlier)
         if context.layout.devices == 1 and not local:
             mine, report = splitter.take_and_run(
                 label, batch, setting=self._checked_mode, work=run_rank, combine=_Report.merged
@@ -171,10 +186,15 @@ class ForwardBackward:
         else:
             # Ranks whose batches differ may take different paths, so the first is compared before it runs.
             mine = splitter.take(label, batch, local=local, setting=self._checked_mode, defer=self._has_run)
-            with context.in_collectives():
-                report = context.world.all_reduce_object(label, run_rank(mine), _Report.merged)
+            report = self._run_on_all(label, mine, run_rank)
         splitter.confirm(label, mine, report.checksum_sum)
         self._has_run = True
+        self._settle_kept(report)
+        while (report.has_new_path or report.totals.fault) and self._revise(label, report):
+            self._reducer.clear()
+            with statistics_kept(self._workload.model):  # The first run has moved them.
+                report = self._run_on_all(label, mine, run_rank)
+            self._settle_kept(report)
         self._keeper.after_batch(label, mine.rows_by_replica)
         if report.is_stale:
             self._parameters.round_masters()
@@ -184,8 +204,13 @@ class ForwardBackward:
                 'precision="bf16".'
             )
         split, totals = self._split(mine.rows_by_replica), report.totals
-        totals.check(split.normalization)
-        if report.written_buffer and split.is_split:
+        if split.sees_whole and not totals.has_one_loss(self._loss_tolerance()):
+            raise InputError(
+                f"The replicas computed the losses {totals.slice_losses} for a batch, which made no update. "
+                "The loss must not depend on the rank, the clock or a generator that is seeded differently "
+                "on each. Draw from torch's, numpy's or Python's global generator, which shardwise seeds."
+            )
+        if report.written_buffer and split.is_split and not split.sees_whole:
             raise LayoutError(
                 f"The forward changed the buffer {report.written_buffer}, which it did not do at set-up, and "
                 "slices of a batch change it otherwise than the whole would. Call model.train() before you "
@@ -195,7 +220,28 @@ class ForwardBackward:
         norm = sqrt(report.squared_norm) * scale if scale else nan
         return BatchResult(totals.mean_loss(split.normalization), totals, report.used, scale, norm)
 
-    def _run_rank(self, mine: LocalBatch, *, earlier: LocalGradients | None) -> _Report:
+    def _run_on_all(self, label: str, mine: LocalBatch, run_rank: Callable[..., _Report]) -> _Report:
+        context, shares = self._context, None
+        if self._paths.route in WHOLE_ROUTES:
+            shares = self._splitter.shares_of(label, mine, with_rows=0 in mine.rows_by_replica)
+        with context.in_collectives():
+            return context.world.all_reduce_object(label, run_rank(mine, shares), _Report.merged)
+
+    def _revise(self, label: str, report: _Report) -> bool:
+        with self._ownership.inside():
+            has_changed = self._paths.revise(label, fault=report.totals.fault)
+        self._split.cache_clear()
+        return has_changed
+
+    def _settle_kept(self, report: _Report) -> None:
+        kept, self._kept = self._kept, {}
+        if kept and report.kept:
+            with self._context.in_collectives():
+                settle([kept[number] for number in sorted(report.kept)], self._workload.roots)
+
+    def _run_rank(
+        self, mine: LocalBatch, shares: list[Any] | None = None, *, earlier: LocalGradients | None
+    ) -> _Report:
         """This rank's part of a batch. Without `earlier`, the gradients are summed over the ranks."""
         context, reducer, reduce = self._context, self._reducer, earlier is None
         if context.is_idle:
@@ -206,32 +252,52 @@ class ForwardBackward:
         if self._parameters.needs_sync:
             self._parameters.sync()
         split = self._split(mine.rows_by_replica)
-        if earlier is not None and earlier.tensors and split.normalization.by in _KNOWN_COUNTS:
+        is_final = split.normalization.by in _KNOWN_COUNTS and not self._paths.may_rerun
+        if earlier is not None and earlier.tensors and is_final:
             # The count is known already, so backward can add in place. Otherwise it needs a second buffer.
             earlier.scale(1 / self._scale(split, sum(mine.rows_by_replica)))
             reducer.put(earlier)
-        task, versions = self._task(mine, split), self._buffers.versions()
-        writes = self._keeper.batch(mine.rows_by_replica, runs_forward=any(task.microbatches))
+        task, versions = self._task(mine, split, reduce=reduce), self._buffers.versions()
+        counts = (
+            count_before_forward(self._workload, split.normalization, x) for x in task.slices if x is not None
+        )
+        writes = self._keeper.batch(mine.rows_by_replica, runs_forward=split.sees_whole or any(counts))
         try:
-            with rng_state_kept(context.device), self._ownership.inside(), writes:
-                losses = self._executor.run(task, reduce=reduce)
+            with rng_state_kept(context.device), self._ownership.inside(), writes, torch.enable_grad():
+                outcome = self._take_route(task, split, shares)
         finally:
             self._parameters.take_back_moved()
         if reduce:
             reducer.finish()
         self._buffers.average_statistics(mine.rows_by_replica)
+        has_new_path, self._kept = self._paths.note(outcome.taken), outcome.kept
         norm, is_stale, (losses, checksum) = self._wait_for_device(
             reducer.norm() if reduce else 0.0,
-            (losses if context.coordinate.tp == 0 else [], mine.device_checksum),
+            (outcome.losses if context.coordinate.tp == 0 else [], mine.device_checksum),
         )
+        parts = [LossTotals.of(each, split.normalization) for each in losses]
+        if split.is_split and not split.sees_whole and (agreed := self._paths.rows.agreed):
+            branches = (each.watch.branches.items() for each in outcome.taken)
+            parts += [LossTotals(branches={k: v for k, v in each if k in agreed}) for each in branches]
         return _Report(
-            totals=LossTotals.total(LossTotals.of(each, split.normalization) for each in losses),
+            totals=LossTotals.total(parts),
             squared_norm=norm * norm,
             used=reducer.used(),
             written_buffer=self._buffers.written_since(versions),
             is_stale=is_stale,
             checksum_sum=self._weighted_checksum(mine, checksum),
+            has_new_path=has_new_path,
+            kept=frozenset(outcome.kept),
         )
+
+    def _take_route(self, task: Task, split: _Split, shares: list[Any] | None) -> Outcome:
+        match self._paths.route:
+            case "whole_batch":
+                return run_whole_batch(task, shares, task.rows.splits)
+            case "cached_outputs":
+                return run_cached_outputs(task, shares)
+            case route:
+                return run_slices(task, counted=route == "counted_slices" and split.is_split)
 
     def _wait_for_device(self, norm: Tensor | float, others: Any) -> tuple[float, bool, Any]:
         """Reads all of a call's scalars at once, and with them `_Report.is_stale`."""
@@ -244,31 +310,42 @@ class ForwardBackward:
         sizes = {rows: self._splitter.even_parts(rows, microbatches) for rows in set(rows_by_replica)}
         most_microbatches = max(map(len, sizes.values()))
         is_split = most_microbatches > 1 or len(rows_by_replica) - rows_by_replica.count(0) > 1
-        normalization = self._normalization if is_split else LossNormalization("rows")
+        route, normalization = self._paths.route, self._paths.rows.normalization
+        if route in WHOLE_ROUTES or not is_split:
+            normalization = LossNormalization("rows")
+        elif route == "counted_slices":
+            normalization = replace(normalization, by="each", items_per_row=1.0)
         expected = 1.0 if normalization.by == "sum" else normalization.items_per_row * sum(rows_by_replica)
         return _Split(
             sizes[rows_by_replica[self._context.replica]],
             most_microbatches,
             normalization,
-            expected,
+            1.0 if route in WHOLE_ROUTES else expected,
             is_split,
+            sees_whole=route in WHOLE_ROUTES,
         )
 
-    def _task(self, mine: LocalBatch, split: _Split) -> Task:
-        sizes = [] if mine.batch is None else split.sizes
+    def _task(self, mine: LocalBatch, split: _Split, *, reduce: bool) -> Task:
+        sizes = [] if mine.batch is None or split.sees_whole else split.sizes
         # Empty microbatches come first, so that the last backward has work to hide the reduction behind.
-        microbatches: list[Microbatch | None] = [None] * (split.most_microbatches - len(sizes))
-        for part in range(len(sizes)):
-            rows = self._splitter.rows_of_part(mine.batch, sizes, part)
-            count = count_before_forward(self._workload, split.normalization, rows)
-            rows = pinned(rows) if self._context.device.type == "cuda" else rows
-            microbatches.append(Microbatch(rows, count) if count else None)
+        slices: list[Any] = [None] * (split.most_microbatches - len(sizes))
+        slices += [self._splitter.rows_of_part(mine.batch, sizes, part) for part in range(len(sizes))]
         return Task(
-            microbatches=microbatches,
+            model=self._model,
+            rows=self._paths.rows,
             normalization=split.normalization,
+            slices=slices,
+            own=mine.batch,
+            whole=mine.whole,
+            rows_by_replica=mine.rows_by_replica,
             factor=(self._progress.loss_scale or 1) / split.expected_count,
             seed=mix_seed(self._progress.seed, self._progress.attempts),
+            reduce=reduce,
         )
+
+    def _loss_tolerance(self) -> float:
+        """Replicas on different kinds of device round differently."""
+        return 2e-2 if self._workload.policy.half_dtype else 1e-4
 
     def _scale(self, split: _Split, count: float) -> float:
         """Undoes `Task.factor`, and divides by the batch's true count."""

@@ -12,32 +12,35 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from shardwise._torch_compat import paused
 from shardwise.analysis.analyse import ModelAnalysis
-from shardwise.analysis.loss_terms import Terms
+from shardwise.analysis.loss_terms import LossNormalization, Share, Terms
 from shardwise.data.batch import count_rows, to_device
 from shardwise.data.rng_state import rng_state_kept
-from shardwise.data.tree import map_tensors
+from shardwise.data.tree import map_tensors, rebuilt
 from shardwise.engine.batch_splitter import BatchSplitter
 from shardwise.engine.full_model import FullModel
 from shardwise.engine.metrics import LossTotals
 from shardwise.engine.ownership import Ownership
+from shardwise.engine.paths import Paths
 from shardwise.engine.predictions import join_predictions
 from shardwise.engine.progress import Progress
 from shardwise.engine.state_keeper import StateKeeper
 from shardwise.errors import InputError
-from shardwise.model.intercept import UnitCall, intercepted
+from shardwise.model.intercept import intercepted
 from shardwise.model.on_demand import fetched_on_demand
 from shardwise.model.patching import modes_kept
 from shardwise.model.rng import mix_seed, seed_everything
 from shardwise.model.workload import scalars
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.context import ParallelContext
-from shardwise.parallel.slice_loss import count_before_forward, run_counted
+from shardwise.parallel.routes.shares import joined
+from shardwise.parallel.routes.slices import count_before_forward, weighed
+from shardwise.spec.profile import Mixing
 
 T = TypeVar("T")
 OfBatch = Callable[[Any, Any], Any]
-_RunOnRows = Callable[[Any, Callable[[Any], Any]], list[Any]]
+_RunOnRows = Callable[[Any, Callable[[Any, float], Any], bool], list[Any]]
+"""Takes a batch, a function of a slice and its fraction of the rows, and whether to keep the batch whole."""
 
 _END = object()
 
@@ -50,6 +53,7 @@ class Inference:
         model: ParallelModel,
         splitter: BatchSplitter,
         analysis: ModelAnalysis,
+        paths: Paths,
         progress: Progress,
         ownership: Ownership,
         keeper: StateKeeper,
@@ -57,13 +61,14 @@ class Inference:
         self._model, self._workload, self._context = model, model.workload, model.context
         self._splitter, self._progress, self._ownership = splitter, progress, ownership
         self._keeper = keeper
-        self._normalization = analysis.normalization
-        self._splits_rows = "dp" not in analysis.refusals
+        self._paths, self._in_eval_mode = paths, analysis.batches.evaluation
+        self._may_split = "dp" not in analysis.refusals
         self._rng_key = (0, 0)
         """The batches trained on, and those run here since the last of them."""
 
     def evaluate(self, batches: Iterable[Any], metrics: OfBatch | None) -> dict[str, float]:
         world, remaining, total = self._context.world, iter(batches), LossTotals()
+        normalization = self._in_eval_mode or self._paths.rows.normalization
         with self._running("evaluate") as run:
             while True:
                 batch = next(remaining, _END)
@@ -73,40 +78,56 @@ class Inference:
                     )
                 if batch is _END:
                     break
-                total = LossTotals.total([total, *run(batch, partial(self._totals, metrics))])
-        total.check(self._normalization)
+                on_rows = partial(self._totals, normalization, metrics)
+                found = LossTotals.total(run(batch, on_rows, not self._splits_rows))
+                if found.fault and self._splits_rows:
+                    found = LossTotals.total(run(batch, on_rows, True))
+                total = LossTotals.total([total, found])
         if not total.count:
             raise InputError(
                 "evaluate was given no rows that count. If the batches are a generator, is it spent?"
             )
-        return {"loss": total.mean_loss(self._normalization)} | total.mean_metrics()
+        return {"loss": total.mean_loss(normalization)} | total.mean_metrics()
 
     def predict(self, batch: Any, fn: OfBatch) -> Any:
         workload = self._workload
 
-        def on_rows(rows: Any) -> tuple[int, Any]:
+        def on_rows(rows: Any, _share: float) -> tuple[int, Any]:
             with workload.autocast():
                 return count_rows(rows, workload.batch_format), map_tensors(
                     _for_sending, fn(workload.model, rows)
                 )
 
         with self._running("predict") as run:
-            return join_predictions(run(batch, on_rows))
+            return join_predictions(run(batch, on_rows, not self._splits_rows))
 
-    def _totals(self, metrics: OfBatch | None, rows: Any) -> LossTotals:
-        workload, normalization = self._workload, self._normalization
+    @property
+    def _splits_rows(self) -> bool:
+        """Otherwise one rank runs each batch whole."""
+        return self._may_split and (self._in_eval_mode is not None or self._paths.rows.adds_up)
+
+    def _totals(
+        self, normalization: LossNormalization, metrics: OfBatch | None, rows: Any, share: float
+    ) -> LossTotals:
+        workload, by = self._workload, normalization.by
         if not (count := count_before_forward(workload, normalization, rows)):
             return LossTotals()
-        loss = run_counted(workload, normalization, rows, count, UnitCall.run)
+        terms = Terms(normalization, Share(share) if by == "each" else None)
+        with workload.caches_off(), intercepted(workload.units, terms.around):
+            result = terms.run(partial(workload.run, rebuilt(rows)))
+        loss = weighed(terms, result, count, by_terms=by == "terms")
         if metrics is not None:
-            terms = Terms(())
-            with workload.autocast(), intercepted(workload.units, partial(_unwatched, terms)), terms:
-                found = scalars(metrics(workload.model, rows))
+            terms = Terms(LossNormalization("rows"))
+            with workload.autocast():
+                found = scalars(terms.run(partial(metrics, workload.model, rows)))
             counts = {**loss.metric_counts, **terms.items_behind(found)}
             loss = loss._replace(metrics=loss.metrics | found, metric_counts=counts)
         if "loss" in loss.metrics:
             raise InputError('A metric is named "loss", which would hide the loss itself. Rename it.')
-        return LossTotals.of(loss, normalization)
+        totals = LossTotals.of(loss, normalization)
+        if by == "terms" and not loss.term_counts:
+            totals.fault = Mixing("outputs", "the loss has other terms in eval mode")
+        return totals
 
     @contextmanager
     def _running(self, label: str) -> Iterator[_RunOnRows]:
@@ -116,9 +137,14 @@ class Inference:
         self._model.parameters.sync()
         fits = not full_model.shortage_bytes(context.working_ranks, beside_activations=True)
 
-        def run(batch: Any, on_rows: Callable[[Any], T]) -> list[T]:
+        def run(batch: Any, on_rows: Callable[[Any, float], T], whole: bool) -> list[T]:
             mine = self._splitter.take(label, batch, local=False, setting=lambda: None)
-            work = partial(self._run_slices, mine.batch, on_rows)
+            rows, sizes = mine.batch, mine.rows_by_replica
+            if whole:
+                shares = self._splitter.shares_of(label, mine, with_rows=True)
+                rows = mine.whole if shares is None else joined(shares, sizes, self._workload.batch_format)
+                rows = rows if context.world.rank == 0 else None
+            work = partial(self._run_slices, rows, on_rows, sum(sizes), whole=whole)
             work = work if fits else partial(_run_fetching, label, full_model, context, work)
             by_rank = context.world.run_on_all(label, work)
             return [result for _, results in sorted(by_rank, key=lambda each: each[0]) for result in results]
@@ -131,21 +157,23 @@ class Inference:
                 with policy.casts([model]), policy.mixed_types_explained():
                     yield run
 
-    def _run_slices(self, batch: Any, on_rows: Callable[[Any], T]) -> tuple[tuple[int, int], list[T]]:
+    def _run_slices(
+        self, batch: Any, on_rows: Callable[[Any, float], T], total: int, *, whole: bool
+    ) -> tuple[tuple[int, int], list[T]]:
         """The ranks of a replica divide its rows. The results come with a key that sorts them by row."""
         context, layout, attempts = self._context, self._context.layout, self._progress.attempts
         member = context.rank_in_replica
         self._rng_key = attempts, self._rng_key[1] + 1 if self._rng_key[0] == attempts else 1
         results: list[T] = []
         if batch is not None:
-            members = context.ranks_per_replica if self._splits_rows else 1
-            sizes = self._splitter.parts_of(batch, members * layout.microbatches)
+            members = 1 if whole else context.ranks_per_replica
+            sizes = self._splitter.parts_of(batch, 1 if whole else members * layout.microbatches)
             seed = mix_seed(self._progress.seed, -1, *self._rng_key, context.world.rank)
             with rng_state_kept(context.device), torch.no_grad():
                 seed_everything(context.device, seed)
-                parts = (part for part in range(len(sizes)) if part * members // len(sizes) == member)
-                slices = (self._splitter.rows_of_part(batch, sizes, part) for part in parts)
-                results = [on_rows(to_device(each, context.device)) for each in slices]
+                for part in (part for part in range(len(sizes)) if part * members // len(sizes) == member):
+                    rows = to_device(self._splitter.rows_of_part(batch, sizes, part), context.device)
+                    results.append(on_rows(rows, sizes[part] / total))
         return (context.replica, member), results
 
 
@@ -172,11 +200,6 @@ def _run_fetching(label: str, full_model: FullModel, context: ParallelContext, w
     finally:
         while serve_round(None):
             pass
-
-
-def _unwatched(terms: Terms, call: UnitCall) -> Any:
-    with paused(terms):
-        return call.run()
 
 
 def _for_sending(tensor: Tensor) -> Tensor:

@@ -1,23 +1,23 @@
 """Adding up the losses and metrics of a batch's slices, each weighted by its count."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from math import isclose, isnan, nan
-from typing import NamedTuple, Self, TypeVar
+from typing import Self, TypeVar
 
 import torch
 from torch import Tensor
 
-from shardwise.analysis.loss_normalization import LossNormalization, are_proportional
-from shardwise.analysis.loss_terms import Site
+from shardwise.analysis.batches import UNEQUAL_COUNTS
+from shardwise.analysis.loss_terms import LossNormalization
+from shardwise.analysis.slice_check import are_proportional
 from shardwise.data.tree import map_tensors, tensors_in
-from shardwise.errors import InputError
-from shardwise.parallel.slice_loss import SliceLoss
+from shardwise.model.watch import Site
+from shardwise.parallel.routes.task import SliceLoss
+from shardwise.spec.profile import Mixing
 
 T = TypeVar("T")
-_Range = tuple[float, float]
-"""The least and the greatest."""
 
 
 def scalars_on_host(tree: T, device: torch.device) -> T:
@@ -38,19 +38,6 @@ def scalars_on_host(tree: T, device: torch.device) -> T:
     return result
 
 
-class _NewTerm(NamedTuple):
-    """A term that the example's loss did not have, over the slices that have it."""
-
-    slices: int
-    weights: _Range
-    """Its count over the loss's."""
-    values: _Range
-
-    def merged(self, other: "_NewTerm") -> "_NewTerm":
-        spans = _joined(self.weights, other.weights), _joined(self.values, other.values)
-        return _NewTerm(self.slices + other.slices, *spans)
-
-
 @dataclass
 class LossTotals:
     """The sums over some slices, from which the loss and metrics of all their rows follow."""
@@ -60,26 +47,27 @@ class LossTotals:
     count: float = 0.0
     metrics: dict[str, tuple[float, float]] = field(default_factory=dict)
     """Each one's weighted sum, and its count."""
-    term_counts: tuple[float, ...] = ()
-    proportional: bool = True
-    uncounted: bool = False
-    """Some slice had a loss, but did not reach the mean that gives its count."""
-    slices: int = 0
-    new_terms: dict[Site, _NewTerm] = field(default_factory=dict)
+    term_counts: dict[Site | None, float] | None = None
+    """Of one slice, with its weight under None."""
+    branches: dict[Hashable, bool] = field(default_factory=dict)
+    """The outcomes that all slices must share."""
+    fault: Mixing | None = None
+    """Why these slices do not add up."""
+    slice_losses: tuple[float, ...] = ()
+    """Two that differ, if any do."""
 
     @classmethod
     def of(cls, slice_loss: SliceLoss, normalization: LossNormalization) -> Self:
         """Waits for the device once for each scalar that is still there."""
-        loss = float(slice_loss.loss.detach())
-        count = 0.0 if slice_loss.count is None else float(slice_loss.count)
-        totals = cls(term_counts=tuple(map(float, slice_loss.term_counts)))
-        totals.uncounted = slice_loss.count is None and loss != 0
+        loss, count = float(slice_loss.loss), float(slice_loss.count)
+        counts: dict[Site | None, float] = {
+            site: float(each) for site, each in slice_loss.term_counts.items()
+        }
+        totals = cls(term_counts={None: count, **counts}, slice_losses=(loss,))
+        if any(slice_loss.floored):
+            totals.fault = Mixing("outputs", "a slice has no items where the loss keeps a divisor from zero")
         if count:
             totals.loss, totals.count = loss if normalization.by == "sum" else loss * count, count
-            totals.slices = 1
-            for site, value, items in slice_loss.new_terms:
-                weight = nan if normalization.by == "sum" else float(items) / count
-                totals.new_terms[site] = _NewTerm(1, (weight, weight), (float(value), float(value)))
         for name, value in slice_loss.metrics.items():
             if items := float(slice_loss.metric_counts.get(name, count)):
                 totals.metrics[name] = float(value) * items, items
@@ -91,45 +79,21 @@ class LossTotals:
         for totals in parts:
             total.loss += totals.loss
             total.count += totals.count
-            total.slices += totals.slices
-            for site, seen in totals.new_terms.items():
-                total.new_terms[site] = (
-                    total.new_terms[site].merged(seen) if site in total.new_terms else seen
-                )
             for name, (weighted, count) in totals.metrics.items():
                 before = total.metrics.get(name, (0.0, 0.0))
                 total.metrics[name] = before[0] + weighted, before[1] + count
-            total.proportional &= totals.proportional
-            total.uncounted |= totals.uncounted
-            if not any(total.term_counts):
-                total.term_counts = totals.term_counts
-            elif totals.term_counts:
-                total.proportional &= are_proportional(total.term_counts, totals.term_counts)
+            faults = [each for each in (total.fault, totals.fault, total._conflict(totals)) if each]
+            total.fault = max(faults, key=lambda each: each.where != "counts", default=None)
+            total.branches |= totals.branches
+            if not (total.term_counts and any(total.term_counts.values())):
+                total.term_counts = totals.term_counts or total.term_counts
+            losses = sorted((*total.slice_losses, *totals.slice_losses))
+            total.slice_losses = (nan,) if any(map(isnan, losses)) else (*losses[:1], *losses[-1:])
         return total
 
-    def check(self, normalization: LossNormalization) -> None:
-        """Raises if the slices could not be weighted so that they add up to the whole."""
-        places = " and ".join(dict.fromkeys(map(str, normalization.sites)))
-        if self.uncounted:
-            raise InputError(
-                f"The loss took another path than at set-up, and did not reach the mean ({places}) that "
-                "tells how much a slice of the batch counts for. Pass count= to the Trainer."
-            )
-        if not self.proportional:
-            raise InputError(
-                f"In this batch the loss's terms ({places}) are means over counts that are not proportional, "
-                "so its slices do not add up to one device's result. Use such a batch as the example to "
-                'keep batches whole, or pass count="rows" to give each slice a loss of its own.'
-            )
-        for site, seen in self.new_terms.items():
-            # A term may weigh as the loss does, or not depend on the rows at all.
-            is_alike = any(isclose(*span, rel_tol=1e-4) for span in (seen.weights, seen.values))
-            if seen.slices < self.slices or not is_alike:
-                raise InputError(
-                    f"In this batch the loss has a term ({site}) that it did not have on the example, and "
-                    "its slices do not add up to one device's result. Use such a batch as the example to "
-                    'keep batches whole, or pass count="rows" to give each slice a loss of its own.'
-                )
+    def has_one_loss(self, tolerance: float) -> bool:
+        first, last = self.slice_losses[0], self.slice_losses[-1]
+        return isnan(first) or isclose(first, last, rel_tol=tolerance, abs_tol=tolerance / 100)
 
     def mean_loss(self, normalization: LossNormalization) -> float:
         if normalization.by == "sum":
@@ -139,7 +103,14 @@ class LossTotals:
     def mean_metrics(self) -> dict[str, float]:
         return {name: weighted / count for name, (weighted, count) in self.metrics.items()}
 
-
-def _joined(first: _Range, second: _Range) -> _Range:
-    ends = first + second
-    return (nan, nan) if any(map(isnan, ends)) else (min(ends), max(ends))
+    def _conflict(self, other: "LossTotals") -> Mixing | None:
+        for site, outcome in other.branches.items():
+            if self.branches.get(site, outcome) != outcome:
+                return Mixing("outputs", f"the slices of a batch take different sides of {site}")
+        ours, theirs = self.term_counts, other.term_counts
+        if ours is None or theirs is None:
+            return None
+        if odd := ours.keys() ^ theirs.keys():
+            return Mixing("outputs", f"only some slices of a batch reach {min(map(str, odd))}")
+        is_alike = are_proportional(list(ours.values()), [theirs[site] for site in ours])
+        return None if is_alike else Mixing("counts", UNEQUAL_COUNTS)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise._torch_compat import DATA
+from shardwise._torch_compat import DATA, MODULE_CALL
 
 _ABSENT = object()
 
@@ -59,6 +59,11 @@ def wrap_forward(
     wrapped = partial(wrapper, module.forward)
     vars(wrapped)["__wrapped__"] = module.forward  # Some models inspect a layer's signature.
     override(undo, module, "forward", wrapped, force=force)
+
+
+def wrap_call(undo: ExitStack, module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """As `wrap_forward`, but around the module's hooks too."""
+    override(undo, module, MODULE_CALL, partial(wrapper, getattr(module, MODULE_CALL)), force=True)
 
 
 def call_with_overrides(holder: object, overrides: Mapping[str, object], run: Callable[[], Any]) -> Any:

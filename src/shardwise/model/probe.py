@@ -50,9 +50,9 @@ class Probe:
                 for target in trial.writes.targets:
                     self._written[target] = None
 
-    def merged(self) -> "Probe":
-        """A probe of `workload.merged()`, on the same parameters."""
-        return Probe(self.workload.merged(), self._offloaded)
+    def of(self, workload: Workload) -> "Probe":
+        """A probe of a variant of this workload, on the same parameters."""
+        return Probe(workload, self._offloaded)
 
     @contextmanager
     def materialized(self, names: Iterable[str]) -> Iterator[None]:

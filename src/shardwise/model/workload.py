@@ -4,19 +4,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
+from types import MethodType
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._torch_compat import BatchNorm
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.batch_format import BatchFormat, batch_formats
 from shardwise.errors import InputError
 from shardwise.integrations.transformers.models import find_configs, kv_cache_off
 from shardwise.model.no_collectives import collectives_refused
 from shardwise.model.optimizer import check_optimizer
-from shardwise.model.patching import modes_kept
+from shardwise.model.patching import modes_kept, override
 from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.units import find_units, unwrap
 from shardwise.model.unoptimized import Unoptimized
@@ -50,6 +52,8 @@ class Workload:
     count: Count
     units: dict[str, nn.Module]
     unoptimized: Unoptimized
+    sync_batch_norm: bool = False
+    """BatchNorm's statistics are the whole batch's."""
 
     @classmethod
     def of(
@@ -64,6 +68,7 @@ class Workload:
         frozen: nn.Module | Sequence[nn.Module] = (),
         count: Count = None,
         clips: bool = False,
+        sync_batch_norm: bool = False,
     ) -> Self:
         frozen = (frozen,) if isinstance(frozen, nn.Module) else tuple(frozen)
         for name, module in [("model", model), *(("each of frozen", module) for module in frozen)]:
@@ -97,6 +102,7 @@ class Workload:
             count=count,
             units=find_units(model),
             unoptimized=Unoptimized.of(model, optimizer, clips=clips),
+            sync_batch_norm=sync_batch_norm or any(isinstance(x, nn.SyncBatchNorm) for x in model.modules()),
         )
 
     @property
@@ -171,6 +177,9 @@ class Workload:
             undo.enter_context(modes_kept(*self.frozen))
             for module in self.frozen:
                 module.eval()
+            for module in nn.ModuleList(self.roots).modules():
+                if type(module).forward is nn.SyncBatchNorm.forward:  # Its own collectives are not needed.
+                    override(undo, module, "forward", MethodType(BatchNorm.forward, module))
             yield
 
     def caches_off(self) -> AbstractContextManager[None]:

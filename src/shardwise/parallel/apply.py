@@ -8,12 +8,14 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from shardwise._torch_compat import paused
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.model.intercept import UnitCall
 from shardwise.model.patching import replace_parameters, set_data
 from shardwise.model.placeholders import stand_ins_for_empty
 from shardwise.model.precision import PrecisionPolicy
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
+from shardwise.model.watch import Watch
 from shardwise.model.workload import Workload
 from shardwise.parallel.buckets import Bucket, make_buckets
 from shardwise.parallel.buffers import Buffers
@@ -21,6 +23,7 @@ from shardwise.parallel.compile import Compiler
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.ddp import BucketGradient, Reducer
 from shardwise.parallel.fsdp import FSDP, ShardedGradient, ShardedStorage
+from shardwise.parallel.new_sites import NewSites
 from shardwise.parallel.outside import OutsideTensors
 from shardwise.parallel.parameters import Parameters, ParameterSource
 from shardwise.parallel.patches import Patches
@@ -47,6 +50,16 @@ class ParallelModel:
     reducer: Reducer
     recompute: Recompute
     executor: PipelineExecutor
+    tp_plan: TensorParallelPlan
+    is_compiled: bool
+    guard: NewSites | None
+    """None where every rank runs the whole model, once."""
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether the result could depend on a path that analysis has not seen."""
+        layout = self.context.layout
+        return self.guard is not None or layout.replicas * layout.microbatches > 1
 
 
 def apply_plan(
@@ -102,10 +115,15 @@ def apply_plan(
     compiler = Compiler() if compile else None
     recompute = Recompute(structure, context, drops_casts=policy.rules.autocast and not compile)
 
-    def run_unit(call: UnitCall, call_index: int | None) -> Any:
-        return recompute.run(compiler.compiled(call) if compiler else call, call_index)
+    def run_unit(call: UnitCall, call_index: int | None, watch: Watch) -> Any:
+        if compiler is None:
+            return recompute.run(call, call_index)
+        with paused(watch):
+            return recompute.run(compiler.compiled(call), call_index)
 
-    executor = PipelineExecutor(workload, structure, context, reducer=reducer, fsdp=fsdp, run_unit=run_unit)
+    executor = PipelineExecutor(structure, context, reducer=reducer, fsdp=fsdp, run_unit=run_unit)
+    layout = context.layout
+    splits_model = layout.fsdp * layout.tp * layout.pp > 1 or context.plan.recomputed
     return ParallelModel(
         workload=workload,
         context=context,
@@ -115,6 +133,11 @@ def apply_plan(
         reducer=reducer,
         recompute=recompute,
         executor=executor,
+        tp_plan=tp_plan,
+        is_compiled=compile,
+        guard=NewSites(analysis.batches.rows.sites, workload.model, tp_plan, context)
+        if splits_model
+        else None,
     )
 
 

@@ -177,4 +177,5 @@ def build_profile(
         refusals=analysis.refusals,
         notes=(*analysis.notes, *filter(None, [costs.optimizer_note])),
         timings=costs.timings,
+        mixing=analysis.batches.rows.mixing,
     )

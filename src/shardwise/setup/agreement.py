@@ -30,6 +30,7 @@ def workload_of(arguments: TrainerArguments, device: torch.device) -> Workload:
         precision=arguments.precision,
         frozen=arguments.frozen,
         count=arguments.count,
+        sync_batch_norm=arguments.sync_batch_norm,
         clips=arguments.clip_norm is not None,
     )
 

@@ -39,6 +39,7 @@ class TrainerArguments:
     seed: int | None = None
     memory_limit: int | str | None = None
     timeout: float = 600
+    sync_batch_norm: bool = False
 
     @property
     def memory_limit_bytes(self) -> int | None:
@@ -57,6 +58,7 @@ class TrainerArguments:
             "ema": (ema is None or (_is_number(ema) and 0 <= ema < 1), "a decay from 0 to below 1, or None"),
             "seed": (seed is None or isinstance(seed, Integral), "a whole number, or None"),
             "compile": (isinstance(self.compile, bool), "True or False"),
+            "sync_batch_norm": (isinstance(self.sync_batch_norm, bool), "True or False"),
             "scheduler_step": (self.scheduler_step in ("update", "manual"), '"update" or "manual"'),
         }
         for name, (holds, wanted) in rules.items():

@@ -72,6 +72,6 @@ def _announce(job: ProfiledJob, plan: Plan) -> None:
         from shardwise.report.terminal import print_plan
 
         print_plan(plan)
-    warning = job.analysis.normalization.warning
+    warning = job.analysis.batches.warning
     if warning and plan.layout.replicas * plan.layout.microbatches > 1:
         warnings.warn(warning, ShardwiseWarning, stacklevel=4)

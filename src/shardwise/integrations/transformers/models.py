@@ -36,6 +36,16 @@ def expert_matrices(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: each for name, each in module.named_parameters(recurse=False) if each.dim() == 3}
 
 
+def routes_tokens(module: nn.Module) -> bool:
+    """Whether it has transformers' experts interface: tokens, with each one's experts and their weights."""
+    return is_transformers_module(module) and type(module).__name__.endswith("Experts")
+
+
+def is_library_code(module_name: str) -> bool:
+    """Whether it is transformers' own. That branches on a mask only to spare work."""
+    return module_name.startswith("transformers.")
+
+
 def is_transformers_module(module: nn.Module) -> bool:
     """Whether transformers defines its class. Its model's `_init_weights` then initialises its matrices."""
     return type(module).__module__.startswith("transformers.")

@@ -1,46 +1,41 @@
 """Running one rank's microbatches, forward and backward, in the order of its pipeline schedule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shardwise.analysis.loss_normalization import LossNormalization
-from shardwise.data.batch import to_device
-from shardwise.data.tree import map_tensors
 from shardwise.distributed.groups import Work
 from shardwise.model.intercept import UnitCall
-from shardwise.model.rng import mix_seed, seed_everything
-from shardwise.model.workload import Workload
+from shardwise.model.watch import Watch
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.ddp import Reducer
 from shardwise.parallel.fsdp import FSDP, MicrobatchState
 from shardwise.parallel.pipeline.boundary import MessageHeader
 from shardwise.parallel.pipeline.p2p import Channels
 from shardwise.parallel.pipeline.replay import CallOrder, Replay, StageCalls, StageEnd
-from shardwise.parallel.slice_loss import SliceLoss, run_counted
 from shardwise.spec.schedule import Action, actions
 from shardwise.spec.structure import Structure
+from shardwise.whole_batch.splitter import RunUnit
 
 
-class Microbatch(NamedTuple):
-    batch: Any
-    count: float  # type: ignore[assignment]
-    """What it counts for, as far as that is known before its forward."""
+class Roots(NamedTuple):
+    """Where a backward starts, with each tensor's gradient."""
+
+    outputs: list[Tensor]
+    gradients: list[Tensor | None]
+
+    def backward(self) -> None:
+        _run_backward(self.outputs, self.gradients)
 
 
-class Task(NamedTuple):
-    """One replica's work on a batch."""
-
-    microbatches: list[Microbatch | None]
-    """None where this replica has no rows, but another has."""
-    normalization: LossNormalization
-    factor: float
-    """Backward runs on a slice's loss times its count times this. A summed loss takes no count."""
-    seed: int
+Forward = Callable[[RunUnit, bool], Roots]
+"""Runs the user's loss on one microbatch. It is told whether this is the last stage, which has the roots."""
 
 
 @dataclass
@@ -60,95 +55,110 @@ class PipelineExecutor:
 
     def __init__(
         self,
-        workload: Workload,
         structure: Structure,
         context: ParallelContext,
         *,
         reducer: Reducer,
         fsdp: FSDP,
-        run_unit: Callable[[UnitCall, int | None], Any],
+        run_unit: Callable[[UnitCall, int | None, Watch], Any],
     ) -> None:
         """`run_unit` takes a call, and its index among the traced calls if it has one."""
-        self._workload = workload
         self._context = context
         self._reducer, self._fsdp, self._run_unit = reducer, fsdp, run_unit
         self._channels = Channels(context)
         self._order = CallOrder(structure)
-        stages = context.plan.stages
-        self._stages = {n: StageCalls(structure, stages[n].start, stages[n].stop) for n in context.stages}
         self._returning = Work()
+        self.follow(structure)
 
-    def run(self, task: Task, *, reduce: bool) -> list[SliceLoss]:
-        """Leaves the gradients with the reducer, and returns the losses, which only the last stage has.
+    def follow(self, structure: Structure) -> None:
+        """From now on, the tensors that cross the cuts are those of `structure`."""
+        stages = self._context.plan.stages
+        self._stages = {
+            n: StageCalls(structure, stages[n].start, stages[n].stop) for n in self._context.stages
+        }
+
+    def batch(self) -> AbstractContextManager[None]:
+        """Goes around all the passes over one batch."""
+        return self._fsdp.root_gathered()
+
+    def run(self, forwards: list[Forward | None], *, reduce: bool) -> None:
+        """Leaves the gradients with the reducer. A microbatch is None where only other replicas have rows.
 
         With `reduce`, the sum over `dp` starts during the last microbatch's backward.
         """
-        context, layout, count = self._context, self._context.layout, len(task.microbatches)
-        self._expect_messages(sum(microbatch is not None for microbatch in task.microbatches))
-        losses: list[SliceLoss] = []
+        self._expect_messages(forwards, with_gradients=True)
         live: dict[tuple[int, int], _Live] = {}
-        schedule = actions(layout.schedule, layout.pp, len(context.plan.stages), count, context.coordinate.pp)
-        with self._fsdp.root_gathered(), torch.enable_grad():
-            for (stage, number, backward), following in zip_longest(schedule, schedule[1:]):
-                if not backward:
-                    is_next = following == Action(stage, number, backward=True)
-                    fsdp_state = self._fsdp.microbatch(stage, backward_follows=is_next)
-                    live[stage, number] = self._forward(task, stage, number, fsdp_state, losses)
-                    continue
-                if reduce and number == count - 1:
-                    self._reducer.before_last_backward(stage)
-                self._backward(stage, live.pop((stage, number)), task.microbatches[number] is not None)
-                if number == count - 1:
-                    self._fsdp.scatter_root(stage)
-                    self._reducer.after_last_backward()
+        schedule, last = self._schedule(len(forwards)), len(forwards) - 1
+        for (stage, number, backward), following in zip_longest(schedule, schedule[1:]):
+            if not backward:
+                is_next = following == Action(stage, number, backward=True)
+                fsdp_state = self._fsdp.microbatch(stage, backward_follows=is_next)
+                live[stage, number] = self._forward(forwards[number], stage, fsdp_state)
+                continue
+            if reduce and number == last:
+                self._reducer.before_last_backward(stage)
+            self._backward(stage, live.pop((stage, number)), forwards[number] is not None)
+            if number == last:
+                self._fsdp.scatter_root(stage)
+                self._reducer.after_last_backward()
         self._returning.wait()
-        return losses
 
-    def _expect_messages(self, microbatches: int) -> None:
-        inboxes = [self._channels.after(n - 1, backward=False) for n in self._stages if n > 0]
-        inboxes += [
-            self._channels.after(n, backward=True) for n in self._stages if not self._stages[n].is_last
+    def run_forwards(self, forwards: list[Forward | None]) -> None:
+        """The same forwards, with no backward."""
+        self._expect_messages(forwards, with_gradients=False)
+        sends = [
+            self._forward(
+                forwards[number], stage, self._fsdp.microbatch(stage, backward_follows=False)
+            ).sending
+            for stage, number, backward in self._schedule(len(forwards))
+            if not backward
         ]
-        for inbox in dict.fromkeys(inboxes):
-            inbox.expect(microbatches * inboxes.count(inbox))
+        for sending in sends:
+            sending.wait()
 
-    def _forward(
-        self, task: Task, stage: int, number: int, fsdp_state: MicrobatchState, losses: list[SliceLoss]
-    ) -> _Live:
-        live = _Live(fsdp_state)
-        microbatch, layout, device = task.microbatches[number], self._context.layout, self._context.device
-        if microbatch is None:
+    def _schedule(self, microbatches: int) -> Sequence[Action]:
+        context, layout = self._context, self._context.layout
+        return actions(
+            layout.schedule, layout.pp, len(context.plan.stages), microbatches, context.coordinate.pp
+        )
+
+    def _expect_messages(self, forwards: list[Forward | None], *, with_gradients: bool) -> None:
+        inboxes = [self._channels.after(n - 1, backward=False) for n in self._stages if n > 0]
+        senders = [n for n in self._stages if with_gradients and not self._stages[n].is_last]
+        inboxes += [self._channels.after(n, backward=True) for n in senders]
+        for inbox in dict.fromkeys(inboxes):
+            inbox.expect(sum(forward is not None for forward in forwards) * inboxes.count(inbox))
+
+    def _forward(self, forward: Forward | None, stage: int, fsdp_state: MicrobatchState) -> _Live:
+        live, layout, is_last = _Live(fsdp_state), self._context.layout, self._stages[stage].is_last
+        if forward is None:
             live.fsdp_state.finish_forward()
             return live
         received = (
             self._channels.after(stage - 1, backward=False).receive() if stage else (MessageHeader(), [])
         )
-        replay = Replay(self._stages[stage], device, *received)
+        replay = Replay(self._stages[stage], self._context.device, *received)
         live.entry_gradients = replay.arrivals.gradients
 
-        def around(call: UnitCall) -> Any:
+        def run_unit(call: UnitCall, watch: Watch | None) -> Any:
             call_index = self._order.next(call.name)
 
             def run(call: UnitCall) -> Any:
-                return live.fsdp_state.around(call, lambda: self._run_unit(call, call_index))
+                plainly = call.run if watch is None else partial(self._run_unit, call, call_index, watch)
+                return live.fsdp_state.around(call, plainly)
 
             return replay.around(call, call_index, run) if layout.pp * layout.tp > 1 else run(call)
 
-        batch = to_device(microbatch.batch, device)
-        if len(task.microbatches) * len(self._stages) > 1:
-            batch = map_tensors(Tensor.clone, batch)  # A write to one slice would touch the others' graphs.
         self._order.restart()
-        seed_everything(device, mix_seed(task.seed, self._context.replica, number))
         try:
-            slice_loss = run_counted(self._workload, task.normalization, batch, microbatch.count, around)
+            roots = forward(run_unit, is_last)
         except StageEnd:
-            slice_loss = None
+            roots = None
         live.fsdp_state.finish_forward()
-        if slice_loss is not None and self._stages[stage].is_last:
-            losses.append(slice_loss._replace(loss=slice_loss.loss.detach()))
-            live.outputs, live.gradients = [slice_loss.loss], [_loss_gradient(slice_loss, task)]
+        if roots is not None and is_last:
+            live.outputs, live.gradients = roots
         else:
-            header, live.outputs = replay.outputs(stopped=slice_loss is None)
+            header, live.outputs = replay.outputs(stopped=roots is None)
             live.sending = self._channels.after(stage, backward=False).send(header, live.outputs)
         return live
 
@@ -164,15 +174,6 @@ class PipelineExecutor:
         if has_rows and stage > 0:
             self._returning.wait()
             self._returning = self._channels.after(stage - 1, backward=True).send(None, live.entry_gradients)
-
-
-def _loss_gradient(slice_loss: SliceLoss, task: Task) -> Tensor | None:
-    if slice_loss.count is None:
-        return None
-    count = 1.0 if task.normalization.by == "sum" else slice_loss.count
-    if isinstance(count, Tensor):
-        return (count.double() * task.factor).to(slice_loss.loss)
-    return torch.full_like(slice_loss.loss, count * task.factor)
 
 
 def _run_backward(outputs: list[Tensor], gradients: list[Tensor | None]) -> None:

@@ -1,0 +1,127 @@
+"""What set-up learns of how a job's batches can be split."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+
+from shardwise.analysis.loss_terms import LossNormalization
+from shardwise.analysis.rows.follow import Follower, Path
+from shardwise.analysis.rows.loss import LossForm
+from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, in_mode, sites_of, with_splits
+from shardwise.analysis.slice_check import SliceCheck, check_slices
+from shardwise.analysis.tracer import forward_only
+from shardwise.errors import InputError
+from shardwise.model.out_of_memory import unless_out_of_memory
+from shardwise.model.probe import Probe
+from shardwise.spec.profile import Mixing
+
+UNEQUAL_COUNTS = "the loss's terms are means over counts that are not proportional"
+_UNCHECKED = (
+    "A count= function splits it all the same, and each slice then has a loss of its own: one that compares "
+    "rows, as a contrastive or a preference loss does, would compare the wrong ones"
+)
+
+
+@dataclass(frozen=True)
+class BatchAnalysis:
+    rows: RowAnalysis = field(default_factory=RowAnalysis)
+    evaluation: LossNormalization | None = None
+    """For a loss whose slices add up in eval mode, though not in training."""
+    refusal: str | None = None
+    """Why the batch must not be split."""
+    warning: str | None = None
+    min_rows: int = 1
+
+
+def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
+    """Follows the rows through the loss, in training mode too if the model is not in it."""
+    workload = probe.workload
+    follower = Follower(workload, workload.roots, partial(forward_only, probe), Path())
+    if not workload.has_rows:
+        return BatchAnalysis(RowAnalysis(sites=sites_of(follower, workload.example)))
+    followers = [follower, *[in_mode(follower, training=True)] * (not workload.model.training)]
+    forms = [_follow(each) for each in followers]
+    if (first := forms[0]) is None:
+        return _unfollowed(follower, "the device has no room to follow two rows through the loss")
+    found = RowAnalysis.of(first)
+    check = SliceCheck()
+    if not first.mixing or (workload.count is not None and first.sites):
+        check = check_slices(probe, found.normalization, rows_to_check)
+    if check.min_rows == 1:
+        with suppress(Exception):  # Nothing can meet in a single row, whatever path it takes.
+            found = replace(found, sites=found.sites | sites_of(follower, workload.sample(1)))
+    if workload.count is not None:
+        return _by_given_count(probe, found, check)
+    if not check.adds_up:
+        why = "the loss of a batch is not the weighted mean of its slices' losses, for a reason outside torch"
+        return _unfollowed(follower, why)
+    found = _with_counts(found, check)
+    # The model may not run in training mode at all.
+    found = reduce(RowAnalysis.merged, (RowAnalysis.of(x) for x in forms[1:] if x and x.sites), found)
+    if found.mixing is None:
+        return BatchAnalysis(found, min_rows=check.min_rows)
+    split = unless_out_of_memory(partial(_with_splits, found, followers, forms))
+    if split is None:
+        return _unfollowed(
+            follower, f"{found.mixing.why}, and the device has no room to find what can be split"
+        )
+    return BatchAnalysis(split, _evaluation(follower), min_rows=check.min_rows)
+
+
+def _with_counts(found: RowAnalysis, check: SliceCheck) -> RowAnalysis:
+    if found.normalization.by == "terms":
+        found = replace(found, normalization=replace(found.normalization, items_per_row=check.items_per_row))
+    return found if check.is_proportional else replace(found, mixing=Mixing("counts", UNEQUAL_COUNTS))
+
+
+def _follow(follower: Follower) -> LossForm | None:
+    follow = partial(follow_rows, follower, follower.workload.example)
+    return unless_out_of_memory(partial(follow, 2)) or unless_out_of_memory(partial(follow, 1))
+
+
+def _with_splits(found: RowAnalysis, followers: list[Follower], forms: list[LossForm | None]) -> RowAnalysis:
+    merged = found
+    for number, (follower, form) in enumerate(zip(followers, forms, strict=True)):
+        if form is not None and (form.sites or not number):
+            example, nothing = follower.workload.example, form.splits_nothing
+            split = with_splits(found, follower, example, rows=2, opened=frozenset(), splits_nothing=nothing)
+            merged = split.merged(merged)
+    return merged
+
+
+def _evaluation(follower: Follower) -> LossNormalization | None:
+    """Synchronised BatchNorm mixes rows only in training."""
+    form = _follow(in_mode(follower, training=False)) if follower.workload.sync_batch_norm else None
+    return None if form is None or form.mixing else LossNormalization.of(form.total)
+
+
+def _unfollowed(follower: Follower, why: str) -> BatchAnalysis:
+    """Only a given `count` lets the batch be split."""
+    workload = follower.workload
+    normalization = LossNormalization("count" if callable(workload.count) else "rows")
+    rows = RowAnalysis(normalization, sites_of(follower, workload.sample(1)))
+    if workload.count is not None:
+        return BatchAnalysis(rows, warning=f"`count` is used unchecked: {why}.")
+    return BatchAnalysis(rows, refusal=f"{why}. {_UNCHECKED}")
+
+
+def _by_given_count(probe: Probe, found: RowAnalysis, check: SliceCheck) -> BatchAnalysis:
+    by = found.normalization.by
+    if not check.adds_up_by_count and not found.mixing and check.is_proportional and by != "each":
+        actual = {"sum": "a sum", "rows": "a mean over rows"}.get(by, "a mean over other items")
+        raise InputError(
+            f"Weighted by `count`, the example's slices do not add up to its loss, which is {actual}. "
+            "Leave `count` out, and it is found by itself."
+        )
+    warning = None
+    if found.mixing or not check.adds_up_by_count:
+        why = f" ({found.mixing.why})" if found.mixing else ""
+        warning = (
+            f"The loss couples rows{why}, and `count` asks to split the batch all the same. Each slice has a "
+            "loss of its own, so the result may differ from one device's. Leave `count` out for that result."
+        )
+    normalization = LossNormalization(
+        "rows" if probe.workload.count == "rows" else "count", items_per_row=check.items_per_row
+    )
+    rows = RowAnalysis(normalization, found.sites, writes_batch=found.writes_batch)
+    return BatchAnalysis(rows, warning=warning, min_rows=check.min_rows)

@@ -1,0 +1,97 @@
+"""Analysing a path that a step has taken, and that set-up did not see."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from shardwise.analysis.rows.follow import Follower, Path
+from shardwise.analysis.rows.labels import MOST_ROWS
+from shardwise.analysis.rows.loss import LossForm
+from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, with_splits
+from shardwise.analysis.tracer import forward_only
+from shardwise.data.batch import count_rows, slice_rows
+from shardwise.model.out_of_memory import unless_out_of_memory
+from shardwise.model.probe import Probe
+from shardwise.model.watch import SPLIT, Site
+from shardwise.model.workload import Workload
+from shardwise.spec.profile import Mixing
+
+_SEEDS = 4
+"""Python's generator is seeded anew within some steps, so a step's seed may not bring its path back."""
+_MOST_ROWS = MOST_ROWS // 2
+
+
+@dataclass(frozen=True)
+class NewPath:
+    """A forward with sites that no analysis has seen."""
+
+    batches: Sequence[Any]
+    path: Path
+    sites: tuple[Site, ...]
+
+    def attempts(self, workload: Workload) -> Iterator[tuple[Any, int, Path]]:
+        """Rows to run, their number, and a path, in the order of how likely they are to reach `sites`."""
+        for offset in range(_SEEDS):
+            for batch in self.batches:
+                total = count_rows(batch, workload.batch_format)
+                for start in range(0, total, _MOST_ROWS):
+                    stop = min(total, start + _MOST_ROWS)
+                    rows = slice_rows(batch, start, stop, workload.batch_format)
+                    yield rows, stop - start, replace(self.path, seed=self.path.seed + offset)
+
+
+def follow_again(workload: Workload, probe: Probe, new: NewPath) -> tuple[RowAnalysis, bool]:
+    """For slices that each compute their own loss. The flag is `LossForm.splits_nothing`.
+
+    A path that cannot be brought back counts as mixing. `workload` has the units that the steps use.
+    """
+    found: RowAnalysis | None = None
+    form: LossForm | None = None
+    for batch, rows, path in new.attempts(workload):
+        follower = _follower(workload, probe, path)
+        for count in dict.fromkeys((max(rows, 2), 2, 1)):
+            if form := unless_out_of_memory(partial(follow_rows, follower, batch, count)):
+                found = found.merged(RowAnalysis.of(form)) if found else RowAnalysis.of(form)
+                break
+        if found and form and (found.mixing or found.sites.issuperset(new.sites)):
+            return found, form.splits_nothing
+    why = f"{new.sites[0] if new.sites else 'the loss'} runs on a path that could not be followed"
+    return RowAnalysis(mixing=Mixing("outputs", why)), False
+
+
+def split_again(
+    workload: Workload, probe: Probe, new: NewPath, found: RowAnalysis, *, splits_nothing: bool
+) -> RowAnalysis:
+    """For the whole-batch route. A module whose path cannot be brought back is opened."""
+    opened = frozenset(site for site, rule in found.splits.items() if rule is None)
+    split = partial(with_splits, found, opened=opened, splits_nothing=splits_nothing)
+    missing = {site for site in new.sites if site.scope.startswith(SPLIT) and site.function != "result"}
+    merged, failure = None, None
+    for batch, rows, path in new.attempts(workload):
+        try:
+            more = split(_follower(workload, probe, path), batch, rows=max(rows, 2))
+        except Exception as error:  # The loss may need more rows than a replica has, or have no room.
+            failure = failure or error
+            continue
+        merged = merged.merged(more) if merged else more
+        reopened = {site.scope for site, rule in merged.splits.items() if rule is None}
+        missing = {x for x in missing - merged.sites if x.function == "call" or _owner(x) not in reopened}
+        if not missing:
+            break
+    if merged is None:
+        raise failure or AssertionError
+    owners = {_owner(site) for site in missing if site.function != "call"}
+    splits = {
+        site: None if site.scope in owners else rule
+        for site, rule in {**found.splits, **merged.splits}.items()
+    }
+    return replace(merged, splits=splits | dict.fromkeys(site for site in missing if site.function == "call"))
+
+
+def _owner(site: Site) -> str:
+    return site.scope.partition("/")[0]
+
+
+def _follower(workload: Workload, probe: Probe, path: Path) -> Follower:
+    return Follower(workload, workload.roots, partial(forward_only, probe), path)

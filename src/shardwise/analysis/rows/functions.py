@@ -1,0 +1,262 @@
+"""`Functions`: what operators alone do not show about rows: terms, reads by Python, norms and gradients."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from shardwise.analysis.rows.labels import (
+    ROWS,
+    Array,
+    across,
+    along,
+    in_order,
+    is_mixed,
+    uniform,
+    varying_dims,
+)
+from shardwise.analysis.rows.operators import Operators
+from shardwise.analysis.rows.totals import Extreme, Total, combination, divides_a_sum, quotient, reduction
+from shardwise.data.tree import tensors_in
+from shardwise.integrations.transformers.models import is_library_code
+from shardwise.model.watch import DIVISIONS, Site, Watch
+
+_SCALAR_READS = frozenset({"__bool__", "item", "__int__", "__float__", "__index__"})
+_OTHER_READS = frozenset({"tolist", "numpy", "__array__", "data_ptr", "__dlpack__"})
+_LITERALS = frozenset({"tensor", "as_tensor", "new_tensor", "asarray"})
+_HOOKS = frozenset({"register_hook"})
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+_CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
+
+
+class OwnBackward(Exception):
+    """An `autograd.Function` runs autograd in its backward, where rows cannot be followed."""
+
+
+class Functions(Watch):
+    """Goes with `operators`. `before` is `values` of the run on half the rows, or None in that run."""
+
+    def __init__(
+        self,
+        operators: Operators,
+        before: Mapping[Hashable, Any] | None,
+        *,
+        branches: Mapping[Site, bool],
+        sync_batch_norm: bool,
+    ) -> None:
+        """`branches` are outcomes to take in place of the true ones, so as to follow a step's path."""
+        super().__init__()
+        self.operators, self.labels = operators, operators.labels
+        self.values: dict[Hashable, Any] = {}
+        self.agreed: set[Site] = set()
+        """The branches on rows' values that are the whole batch's if all slices take the same side."""
+        self.splits_nothing = False
+        """The loss takes a gradient that a slice has only a part of."""
+        self.is_in_backward = False
+        self._before, self._branches, self._sync_batch_norm = before, branches, sync_batch_norm
+        self._calls: Counter[Site] = Counter()
+        self._last_branch: dict[Hashable, Site] = {}
+
+    def call(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self._calls[site] += 1
+        name, key = site.function, (site, self._calls[site])
+        if self.is_in_backward and name in ("backward", "grad"):
+            raise OwnBackward
+        if self.operators.is_muted:
+            return func(*args, **kwargs)
+        self.operators.begin(site, key)
+        try:
+            if self._before is None:
+                return self._record(key, func, args, kwargs)
+            tensors = tensors_in((args, kwargs))
+            if name in _SCALAR_READS:
+                return self._read_scalar(key, func, args[0])
+            if special := self._special(key, args, kwargs, tensors):
+                return special(site, lambda: func(*args, **kwargs), args, kwargs)
+            return self._follow(key, func, args, kwargs, tensors)
+        finally:
+            self.operators.begin(site, None)
+
+    def opaque(self, run: Callable[[], Any], inputs: list[tuple[Tensor, int]], dims: list[int]) -> Any:
+        """Runs something that treats rows alone: those along a dimension of each input and output."""
+        with self.operators.muted():
+            result = run()
+            if self._before is not None:
+                rows, cause = self._rows_along(inputs)
+                for output, dim in zip(tensors_in(result), dims, strict=False):
+                    if cause or rows.any():
+                        self.operators.label(output, along(rows, dim, output.ndim), cause)
+        return result
+
+    def _rows_along(self, inputs: list[tuple[Tensor, int]]) -> tuple[Array, str | None]:
+        rows = uniform(0, 1)
+        for tensor, dim in inputs:
+            entry, labels = self.labels.entry(tensor), self.labels.read(tensor)
+            if entry and (entry.is_mixed or varying_dims(labels) not in ([], [dim])):
+                return rows, entry.cause or f"rows meet in {self.operators.site}"
+            rows = rows | labels.ravel()
+        return rows, f"rows meet in {self.operators.site}" if is_mixed(rows) else None
+
+    def _record(self, key: tuple[Site, int], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        site, result = key[0], func(*args, **kwargs)
+        if site.function in _SCALAR_READS:
+            result = self.values[key] = self._branches.get(site, result)
+        elif site.function in _LITERALS:
+            self.values[key] = _literal(args)
+        elif site.function in DIVISIONS and isinstance(args[-1], int | float):
+            self.values[key] = args[-1]
+        return result
+
+    def _read_scalar(self, key: tuple[Site, int], func: Any, tensor: Tensor) -> Any:
+        assert self._before is not None
+        site, entry = key[0], self.labels.entry(tensor)
+        is_branch = site.function == "__bool__" and entry is not None and not entry.cause
+        if is_branch and entry and (isinstance(entry.total, Extreme) or _is_pure_sum(entry.total)):
+            self.operators.allows_reads = True
+            if not is_library_code(site.module):
+                self.agreed.add(site)
+                self._last_branch[site.scope, site.stack[:1], site.stack[2:]] = site
+        result = func(tensor)
+        # A random draw must come out as in the first run, or the two would take different paths.
+        return self._before.get(key, result) if entry is None or site in self._branches else result
+
+    def _special(self, key: tuple[Site, int], args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        site, name = key[0], key[0].function
+        if not any(map(self.labels.entry, tensors)):
+            return self._literal(key) if name in _LITERALS and not tensors_in(args[-1:]) else None
+        if name in _OTHER_READS:
+            self.operators.note(f"{site} reads values of the batch outside torch")
+        elif name in _HOOKS:
+            self.operators.events.append(
+                (0, f"{site} hooks a gradient, which it must see for the whole batch")
+            )
+        elif name == "one_hot":
+            self.operators.allows_reads = kwargs.get("num_classes", args[-1] if args[1:] else -1) != -1
+            return self._one_hot if self.operators.allows_reads else None
+        elif name in ("batch_norm", "instance_norm"):
+            is_whole = name == "batch_norm" and self._sync_batch_norm
+            is_plain = len(tensors) == 1 or not any(map(self.labels.entry, tensors[1:]))
+            return self._norm if is_plain and not is_whole else None
+        elif name in _RECURRENT and isinstance(args[2], list | tuple) and isinstance(args[3], bool):
+            return self._recurrent
+        elif name in _CELLS:
+            return self._cell
+        elif name in ("ctc_loss", "grad"):
+            return self._ctc_loss if name == "ctc_loss" else self._gradients
+        return None
+
+    def _follow(
+        self, key: tuple[Site, int], func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Any:
+        assert self._before is not None
+        site, operators = key[0], self.operators
+        entries = {id(x): entry for x in tensors if (entry := self.labels.entry(x))}
+        totals = {at: entry.total for at, entry in entries.items() if entry.is_mixed}
+        divides = bool(totals) and divides_a_sum(site.function, args, kwargs, totals)
+        by_rows = divides and not isinstance(args[1], Tensor) and args[1] == 2 * self._before.get(key, 0)
+        operators.allows_numbers = by_rows
+        result = func(*args, **kwargs)
+        if site.scope and _selects(site, tensors) and (guard := self._guard_of(site)):
+            self.agreed.discard(guard)
+        if not operators.reduced:
+            return result
+        total: Total | Extreme | None = None
+        if not totals:
+            # Each entry of a `nanmean` has a count of its own.
+            total = None if site.function == "nanmean" and result.numel() > 1 else reduction(site, kwargs)
+        elif len(totals) == len(entries) and None not in totals.values():
+            if by_rows or (divides and id(args[1]) in totals):
+                total = quotient(site, totals[id(args[0])], args[1], totals.get(id(args[1])))
+            else:
+                total = combination(site, args, kwargs, totals)
+        self._settle(site, result, total)
+        return result
+
+    def _settle(self, site: Site, result: Any, total: Total | Extreme | None) -> None:
+        outcome = self.labels.entry(result) if isinstance(result, Tensor) else None
+        for entry in self.operators.reduced:
+            entry.total = total if entry is outcome else None
+            if entry.total is None:
+                entry.cause = entry.cause or f"rows meet in {site}"
+
+    def _guard_of(self, site: Site) -> Site | None:
+        """The `if mask.any():` before a selection in a unit. It only spares a slice an empty selection."""
+        return self._last_branch.pop((site.scope, site.stack[:1], site.stack[2:]), None)
+
+    def _literal(self, key: tuple[Site, int]) -> Any:
+        def made(site: Site, run: Callable[[], Tensor], args: Any, _: Any) -> Tensor:
+            assert self._before is not None
+            result, rows = run(), self.operators.rows
+            if self._before.get(key) != _literal(args):
+                # Such as the masks of a speech model, which numpy draws for each row.
+                if is_library_code(site.module) and result.ndim > 1 and len(result) == rows:
+                    self.operators.label(result, in_order(rows, result.shape))
+                else:
+                    self.operators.label(result, uniform(0, 0), f"{site} depends on the number of rows")
+            return result
+
+        return made
+
+    def _one_hot(self, site: Site, run: Callable[[], Tensor], args: Any, kwargs: Any) -> Tensor:
+        classes = tensors_in((args, kwargs))[0]
+        dim = next(iter(varying_dims(self.labels.read(classes))), 0)
+        result: Tensor = self.opaque(run, [(classes, dim)], [dim])
+        return result
+
+    def _norm(self, site: Site, run: Callable[[], Any], args: Any, _: Any) -> Any:
+        """As on several devices by default: each slice has statistics of its own."""
+        return self.opaque(run, [(args[0], 0)], [0])
+
+    def _recurrent(self, site: Site, run: Callable[[], Any], args: Any, _: Any) -> Any:
+        dim = 0 if args[-1] else 1
+        return self.opaque(run, [(args[0], dim), *((x, 1) for x in tensors_in(args[1]))], [dim, 1, 1])
+
+    def _cell(self, site: Site, run: Callable[[], Any], args: Any, _: Any) -> Any:
+        return self.opaque(run, [(x, 0) for x in tensors_in(args[:2])], [0, 0])
+
+    def _ctc_loss(self, site: Site, run: Callable[[], Tensor], args: Any, kwargs: Any) -> Tensor:
+        inputs = [(args[0], 1), *((x, 0) for x in tensors_in(args[2:]))]
+        with self.operators.muted():
+            result, (rows, cause) = run(), self._rows_along(inputs)
+        if (targets := self.labels.entry(args[1])) and targets.is_mixed:
+            cause = targets.cause or f"rows meet in {site}"
+        self.operators.label(result, rows if result.ndim else across(rows).reshape(()), cause)
+        self._settle(site, result, reduction(site, kwargs))
+        return result
+
+    def _gradients(self, site: Site, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        """The gradient of a sum over rows, with respect to those rows, treats each of them alone."""
+        with self.operators.muted():
+            result = run()
+        inputs = tensors_in(args[1])
+        entries = [self.labels.entry(x) for x in tensors_in((args[0], kwargs.get("grad_outputs")))]
+        mixed = [entry for entry in entries if entry and entry.is_mixed and not _is_pure_sum(entry.total)]
+        cause = next((entry.cause or f"rows meet in {site}" for entry in mixed), None)
+        for tensor, gradient in zip(inputs, result, strict=False):
+            if gradient is not None:
+                labels, entry = self.labels.read(tensor), self.labels.entry(tensor)
+                self.splits_nothing |= entry is None and tensor.is_leaf
+                is_whole = not labels.any() or (entry is not None and entry.is_mixed)
+                why = cause or (f"rows meet in {site}" if is_whole else None)
+                self.operators.label(gradient, labels & ROWS, why)
+        return result
+
+
+def _is_pure_sum(total: Any) -> bool:
+    return isinstance(total, Total) and total.is_pure_sum
+
+
+def _selects(site: Site, tensors: list[Tensor]) -> bool:
+    if site.function in ("nonzero", "masked_select") or (site.function == "where" and len(tensors) == 1):
+        return True
+    is_indexing = site.function in ("__getitem__", "__setitem__")
+    return is_indexing and any(not x.is_floating_point() and x.element_size() == 1 for x in tensors[1:])
+
+
+def _literal(args: Any) -> object:
+    data = args[-1] if args else None
+    if isinstance(data, np.ndarray):
+        return data.shape, data.tobytes()
+    return None if tensors_in(data) else repr(data)

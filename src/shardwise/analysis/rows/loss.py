@@ -1,0 +1,134 @@
+"""Whether the losses of a batch's slices add up to the batch's, and by which terms."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise._torch_compat import version
+from shardwise.analysis.rows.follow import Follower, survivors
+from shardwise.analysis.rows.functions import Functions
+from shardwise.analysis.rows.operators import Operators
+from shardwise.analysis.rows.totals import Total
+from shardwise.data.batch import to_device
+from shardwise.data.tree import children, map_tensors, rebuild, tensor_paths, tensors_in, with_tensors
+from shardwise.model.out_of_memory import is_out_of_memory
+from shardwise.model.watch import Site
+
+
+@dataclass(frozen=True)
+class LossForm:
+    """What following the rows through the loss has shown."""
+
+    mixing: str | None = None
+    """Why slices do not add up, such as "rows meet in mm at train.py:12"."""
+    total: Total = field(default_factory=Total)
+    sites: frozenset[Site] = frozenset()
+    agreed: frozenset[Site] = frozenset()
+    """Branches that all slices must take alike."""
+    splits_nothing: bool = False
+    writes_batch: bool = False
+
+
+def follow_loss(follower: Follower, small: Any, large: Any, rows: int) -> LossForm:
+    """`small` has `rows` rows, and `large` has the same twice over."""
+    workload = follower.workload
+    small, large = (to_device(map_tensors(Tensor.clone, x), workload.device) for x in (small, large))
+    shapes = dict(zip(tensor_paths(small), (x.shape for x in tensors_in(small)), strict=True))
+    with_rows = [
+        (tensor, dim)
+        for path, tensor in zip(tensor_paths(large), tensors_in(large), strict=True)
+        for dim, (size, before) in enumerate(zip(tensor.shape, shapes.get(path, ()), strict=False))
+        if size != before
+    ]
+    try:
+        baseline = follower.baseline(lambda _: workload.run(map_tensors(Tensor.clone, small)), rows)
+        with follower.labelled(baseline, with_rows) as functions:
+            return _judge(follower, functions, baseline, small, large)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return LossForm(f"the loss fails on a slice of {rows} or {2 * rows} rows ({type(error).__name__})")
+
+
+def twice_over(small: Any, one_row: Any) -> Any:
+    """For a batch that slices itself. Its rows lie along whatever dimension shrinks in a slice."""
+
+    def doubled(tensor: Tensor, part: Tensor) -> Tensor:
+        dims = [dim for dim, size in enumerate(tensor.shape) if size != part.shape[dim]]
+        return torch.cat([tensor, tensor], dims[0]) if dims else tensor
+
+    return with_tensors(small, list(map(doubled, tensors_in(small), tensors_in(one_row))))
+
+
+def _judge(follower: Follower, functions: Functions, baseline: Functions, small: Any, large: Any) -> LossForm:
+    workload, given = follower.workload, tensors_in(large)
+    versions = list(map(version, given))
+
+    def run(functions: Functions) -> tuple[str | None, Any]:
+        operators = functions.operators
+        batch = _with_spies(large, small, operators)
+        loss, _ = follower.watched(lambda: workload.run(batch), functions)
+        entry = operators.labels.entry(loss)
+        end = entry.written_at if entry else operators.time
+        event = next((text for time, text in operators.events if time < end), None)
+        return (entry and entry.cause) or event, entry.total if entry and entry.is_mixed else Total()
+
+    mixing, total = run(functions)
+    if not mixing and (
+        not isinstance(total, Total) or total.offset == "clamped" or total.sums & total.divided
+    ):
+        mixing = "the loss is not made of sums and means over rows"
+    mixing = mixing or _carried(follower, functions, baseline, given, run)
+    return LossForm(
+        mixing=mixing,
+        total=Total() if mixing else replace(total, floor=0.0),
+        sites=frozenset(functions.seen),
+        agreed=frozenset(functions.agreed),
+        splits_nothing=functions.splits_nothing,
+        writes_batch=versions != list(map(version, given)),
+    )
+
+
+def _carried(
+    follower: Follower,
+    functions: Functions,
+    baseline: Functions,
+    batch: list[Tensor],
+    run: Callable[[Functions], tuple[str | None, Any]],
+) -> str | None:
+    """Rows that the forward leaves behind matter if they are saved, or if the next forward reads them."""
+    for root in follower.roots:
+        for name, tensor in (*root.named_buffers(), *root.named_parameters()):
+            if functions.labels.entry(tensor):
+                return f"the forward keeps values of the batch in {name}"
+    if not (left := survivors(functions, batch)):
+        return None
+    for entry in left:
+        entry.is_mixed, entry.cause = True, "the forward reads values that the last one kept of its batch"
+    again = follower.continued(baseline, functions)
+    return run(again)[0]
+
+
+def _with_spies(large: Any, small: Any, operators: Operators) -> Any:
+    """`large`, whose lists with an entry for each row tell when Python looks into them."""
+    members, fewer = children(large), children(small)
+    if isinstance(large, np.ndarray) and large.shape != small.shape:
+        operators.events.append((0, "the batch has rows in a numpy array, where they cannot be followed"))
+    if members is None or fewer is None:
+        return large
+    if len(members) == len(fewer):
+        return rebuild(large, {key: _with_spies(members[key], fewer[key], operators) for key in members})
+
+    class Spy(list[Any]):
+        def __iter__(self) -> Iterator[Any]:
+            operators.note("the loss reads a list with an entry for each row")
+            return super().__iter__()
+
+        def __getitem__(self, index: Any) -> Any:
+            return list(iter(self))[index]
+
+    return Spy(members.values())

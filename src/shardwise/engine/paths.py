@@ -1,0 +1,161 @@
+"""Keeping watch: a step that takes a path which no analysis has seen is analysed before its update."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from shardwise._torch_compat import compiled_graphs
+from shardwise.analysis.analyse import ModelAnalysis, trace_path
+from shardwise.analysis.late import NewPath, follow_again, split_again
+from shardwise.analysis.rows.follow import Path
+from shardwise.analysis.rows.verdict import RowAnalysis
+from shardwise.engine.full_model import FullModel
+from shardwise.engine.layout_check import (
+    HiddenLayers,
+    objections,
+    tensor_parallel_objections,
+    with_new_crossings,
+)
+from shardwise.errors import LayoutError
+from shardwise.model.probe import probing
+from shardwise.parallel.apply import ParallelModel
+from shardwise.parallel.new_sites import late_refusal
+from shardwise.parallel.routes.task import Taken
+from shardwise.spec.batch_route import WHOLE_ROUTES, BatchRoute, batch_route
+from shardwise.spec.profile import Mixing
+from shardwise.spec.structure import Structure
+
+
+class _Finding(NamedTuple):
+    rows: RowAnalysis
+    structure: Structure
+
+
+class Paths:
+    """What has been shown of the paths so far, which is the same on all ranks, and the route that follows."""
+
+    def __init__(self, model: ParallelModel, analysis: ModelAnalysis) -> None:
+        self._model, self._context = model, model.context
+        self.rows, self._structure = analysis.batches.rows, analysis.structure
+        self._is_stateful = bool(analysis.state.carried or analysis.structure.changed_buffers)
+        layout = self._context.layout
+        self._follows_rows = layout.replicas * layout.microbatches > 1 and model.workload.count is None
+        self.may_rerun = self._follows_rows or layout.pp > 1
+        self._graphs = compiled_graphs() if model.is_compiled else 0
+        self._new: list[NewPath] = []
+        self._last: NewPath | None = None
+
+    @property
+    def route(self) -> BatchRoute:
+        route = batch_route(self.rows.mixing, self._context.layout)
+        assert route is not None
+        return route
+
+    def note(self, taken: list[Taken]) -> bool:
+        """Takes this rank's forwards of a batch, and tells whether any needs analysis."""
+        graphs = compiled_graphs() if self._model.is_compiled else 0
+        self._new, self._last, known = [], None, self.rows.sites
+        for batches, seed, watch in taken if self._model.is_watched else ():
+            sites = () if known.issuperset(watch.seen) else tuple(x for x in watch.seen if x not in known)
+            self._last = NewPath(batches, Path(seed, watch.branches), sites)
+            if sites or graphs != self._graphs:  # Compiled code shows a new path by being compiled again.
+                self._new.append(self._last)
+        self._graphs = graphs
+        return bool(self._new)
+
+    def revise(self, label: str, *, fault: Mixing | None) -> bool:
+        """All ranks call it. It tells whether the batch must run again, or raises if it cannot be exact.
+
+        `fault` is what the slices of this batch have shown themselves.
+        """
+        before, structure = self.rows, self._structure
+        with self._plain_model(label):
+            while not self._has_changed(before, structure) and self._analyse_next(label, None):
+                pass
+            if fault and not self._has_changed(before, structure):
+                self._new = [self._last] if self._last else []
+                self._analyse_next(label, fault)
+        self._new, self._last = [], None
+        self._model.executor.follow(self._structure)
+        self._graphs = compiled_graphs() if self._model.is_compiled else 0
+        if not self._has_changed(before, structure):
+            return False
+        if self._is_stateful:
+            raise LayoutError(
+                "This batch takes a path that needs it to run again, and the forward keeps state that has "
+                "already moved on. It made no update. Resume from a checkpoint, with such a batch as the "
+                "example and the loss on that path."
+            )
+        return True
+
+    def _has_changed(self, before: RowAnalysis, structure: Structure) -> bool:
+        """Whether the last run of the batch no longer stands."""
+        now, layout = self.rows, self._context.layout
+        if structure != self._structure or batch_route(before.mixing, layout) != self.route:
+            return True
+        if self.route in WHOLE_ROUTES:
+            return any(now.splits[site] != rule for site, rule in before.splits.items())
+        return self._follows_rows and (before.normalization, before.agreed) != (now.normalization, now.agreed)
+
+    def _analyse_next(self, label: str, fault: Mixing | None) -> bool:
+        """The first rank that has a new path analyses it for all. False if there is none."""
+        world = self._context.world
+        pending = world.all_gather_object(label, bool(self._new))
+        if not any(pending):
+            return False
+        rank = pending.index(True)
+        work = partial(self._analyse, self._new.pop(0), fault) if world.rank == rank else lambda: None
+        finding = world.run_on_all(label, work)[rank]
+        assert finding is not None
+        self.rows, self._structure = finding
+        left = (replace(x, sites=tuple(s for s in x.sites if s not in self.rows.sites)) for x in self._new)
+        self._new = [each for each in left if each.sites]
+        return True
+
+    def _analyse(self, new: NewPath, fault: Mixing | None) -> _Finding:
+        model, layout, rows = self._model, self._context.layout, self.rows
+        workload, structure = replace(model.workload, example=new.batches[0]), self._structure
+        with probing(workload) as probe:
+            traced = trace_path(probe, new, rows.watched_units, must_reach=layout.tp * layout.pp > 1)
+            if self._follows_rows:
+                found, splits_nothing = rows, False
+                if rows.adds_up:
+                    found, splits_nothing = follow_again(workload, traced.probe, new)
+                    found = rows.merged(found if found.mixing else replace(found, mixing=fault))
+                if found.mixing:
+                    more = split_again(workload, traced.probe, new, found, splits_nothing=splits_nothing)
+                    found = found.merged(more)
+                if found.watched_units != rows.watched_units and layout.pp > 1:
+                    traced = trace_path(probe, new, found.watched_units, must_reach=layout.tp * layout.pp > 1)
+                rows = found
+            why = next(objections(traced, structure, self._context.plan), None)
+            if why is None and model.guard and layout.tp > 1:
+                hiding = HiddenLayers(model.guard.known, workload.model, model.tp_plan)
+                traced = trace_path(probe, new, rows.watched_units, must_reach=True, guard=hiding)
+        if why is None and layout.tp > 1:
+            why = next(tensor_parallel_objections(traced, model.tp_plan, layout.tp), None)
+        if why is None and rows.mixing and batch_route(rows.mixing, layout) is None:
+            why = f"{rows.mixing.why}, inside the model, where slices that run in turn cannot exchange rows"
+        if why is None and layout.tp * layout.pp > 1 and not traced.is_reached:
+            why = "that path could not be brought back for analysis"
+        if why is not None:
+            raise late_refusal(self._context, next(iter(new.sites), None), why)
+        if layout.pp > 1:
+            structure = with_new_crossings(structure, traced.structure)
+        return _Finding(replace(rows, sites=rows.sites.union(new.sites)), structure)
+
+    @contextmanager
+    def _plain_model(self, label: str) -> Iterator[None]:
+        """Inside, the model is as at set-up. A probe makes up the parameters that this rank lacks."""
+        model = self._model
+        parameters = {each: each.requires_grad for each in model.parameters.by_name.values()}
+        with ExitStack() as undo:
+            for parameter in parameters:
+                undo.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
+            undo.enter_context(FullModel(label, model, compute_dtypes=True).unsplit())
+            for parameter, requires_grad in parameters.items():
+                parameter.requires_grad_(requires_grad)
+            yield

@@ -1,0 +1,172 @@
+"""`Watch`: which places in the user's code call torch. An analysis holds only for those it saw."""
+
+import sys
+from collections.abc import Callable, Container, Hashable
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shardwise.model.intercept import UnitCall
+
+T = TypeVar("T")
+
+_FACTS = frozenset(
+    {"__get__", "size", "dim", "ndimension", "numel", "__len__", "stride", "is_contiguous", "__hash__"}
+    | {"is_floating_point", "element_size", "untyped_storage", "storage_offset", "_set_grad_enabled"}
+    | {"__repr__", "__format__"}
+)
+"""Functions that compute nothing."""
+_OPTIONS = ("dim", "training", "reduction")
+_NUMBERED = frozenset({"sum", "nansum", "mean", "nanmean", "cross_entropy", "kl_div", "__bool__"})
+_NUMBERED |= {"binary_cross_entropy", "binary_cross_entropy_with_logits", "count_nonzero"}
+DIVISIONS = frozenset({"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"})
+SPLIT = "*"
+"""Starts the scope of a module that runs on a slice, while the code around it sees the whole batch."""
+_TORCH, _OURS, _END = 1, 2, 3
+
+
+class Site(NamedTuple):
+    """A place that calls torch. It is the same for every slice, on every rank."""
+
+    scope: str
+    """The unit or split module that is running."""
+    function: str
+    stack: tuple[Any, ...]
+    """The module, file and line of each of the user's frames within the scope, the innermost first."""
+    options: Hashable
+    occurrence: int
+    """Counts the calls of a function that can make a term of the loss. Otherwise 0."""
+
+    @property
+    def module(self) -> str:
+        return self.stack[0][0] if self.stack else ""
+
+    def __str__(self) -> str:
+        place = (
+            f"at {self.stack[0][1]}:{self.stack[1]}"
+            if self.stack
+            else f"in {self.scope.lstrip(SPLIT) or 'the model'}"
+        )
+        return f"{self.function.strip('_')} {place}"
+
+
+class Guard(Protocol):
+    """Is asked before each call at a site that is not `known`, and gives the arguments for it."""
+
+    known: Container[Site]
+
+    def __call__(self, site: Site, arguments: Any, *, in_unit: bool) -> Any: ...
+
+
+class Watch(TorchFunctionMode):
+    """Collects the sites of a forward. A subclass can step into each call through `call`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: dict[Site, None] = {}
+        """In order. A call on an empty tensor is left out, since it shows nothing about rows."""
+        self.branches: dict[Site, bool] = {}
+        """The outcome of each `if tensor:`."""
+        self.guard: Guard | None = None
+        self._scope, self._in_unit = "", False
+        self._occurrences: dict[Any, int] = {}
+
+    def run(self, forward: Callable[[], T], *, is_needed: bool = True) -> T:
+        """Watches `forward`. No other mode may be entered between this call and the user's code."""
+        if not is_needed:
+            return forward()
+        with self:
+            return self.scoped("", forward)
+
+    def scoped(self, name: str, run: Callable[[], T]) -> T:
+        """Inside `run`, sites do not depend on who called it."""
+        outer = self._scope
+        if outer != SPLIT + name:
+            self._scope = f"{outer}/{name}" if outer and not name.startswith(SPLIT) else name
+        try:
+            return run()
+        finally:
+            self._scope = outer
+
+    def around(self, call: UnitCall, run: Callable[[], Any] | None = None) -> Any:
+        """Makes a unit's call, plainly or by `run`."""
+        was_in_unit, self._in_unit = self._in_unit, True
+        try:
+            return self.scoped(call.name, run or call.run)
+        finally:
+            self._in_unit = was_in_unit
+
+    def call(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return func(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name = func.__name__
+        if name in _FACTS or (stack := _stack(sys._getframe(1))) is None:
+            return func(*args, **kwargs)
+        options: Hashable = len(args) > 1 and type(args[1]) is int and args[1] == 0
+        if kwargs:
+            options = options, *(_option(kwargs[key]) for key in _OPTIONS if key in kwargs)
+        occurrence = 0
+        if name in _NUMBERED or name in DIVISIONS or name.endswith("loss"):
+            key = self._scope, name, stack
+            occurrence = self._occurrences[key] = self._occurrences.get(key, 0) + 1
+        site = _new_site((self._scope, name, stack, options, occurrence))
+        if self.guard and site not in self.guard.known:
+            args, kwargs = self.guard(site, (args, kwargs), in_unit=self._in_unit)
+        result = self.call(site, func, args, kwargs)
+        if name == "__bool__":
+            self.branches[site] = result
+        if not (args and type(args[0]) is Tensor and 0 in args[0].shape):
+            self.seen[site] = None
+        return result
+
+
+_new_site = Site._make
+_kinds: dict[int, tuple[Any, CodeType]] = {}
+"""By the id of a code object, which is kept so that the id stays its own. Hashing one is slow."""
+
+
+def _stack(frame: FrameType | None) -> tuple[Any, ...] | None:
+    """`Site.stack`. None if shardwise itself made the call."""
+    stack: tuple[Any, ...] = ()
+    is_torchs = False
+    while frame is not None:
+        kind = (_kinds.get(id(frame.f_code)) or _classify(frame))[0]
+        if type(kind) is tuple:
+            stack += kind, frame.f_lineno
+        elif kind == _TORCH:
+            is_torchs = is_torchs or frame.f_code.co_name == "forward"
+        elif kind == _END or (kind == _OURS and not stack and not is_torchs):
+            return stack if stack or is_torchs else None
+        frame = frame.f_back
+    return stack
+
+
+def _classify(frame: FrameType) -> tuple[Any, CodeType]:
+    code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+    kind: Any = module, Path(code.co_filename).name
+    if code is Watch.scoped.__code__:
+        kind = _END
+    elif module.partition(".")[0] in ("torch", "contextlib") or code.co_name == "__torch_function__":
+        kind = _TORCH
+    elif module.startswith("shardwise."):
+        kind = _OURS
+    _kinds[id(code)] = kind, code
+    return kind, code
+
+
+def writes_first(site: Site) -> bool:
+    """Whether the function changes its first argument in place."""
+    name = site.function
+    return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
+
+
+def _option(value: Any) -> Hashable:
+    return value if isinstance(value, int | str | None) else None

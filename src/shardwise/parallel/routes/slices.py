@@ -1,0 +1,117 @@
+"""The fast route: each slice computes its own loss, weighted so that these add up to the batch's."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.analysis.loss_terms import Count, LossNormalization, Share, Terms
+from shardwise.analysis.slice_check import given_count
+from shardwise.data.batch import count_rows
+from shardwise.model.intercept import UnitCall, intercepted
+from shardwise.model.rerun import statistics_kept
+from shardwise.model.rng import mix_seed, seed_everything
+from shardwise.model.watch import Site
+from shardwise.model.workload import Workload
+from shardwise.parallel.pipeline.executor import Forward, Roots
+from shardwise.parallel.routes.task import Outcome, SliceLoss, Taken, Task
+from shardwise.whole_batch.splitter import RunUnit
+
+
+def run_slices(task: Task, *, counted: bool = False) -> Outcome:
+    """With `counted`, a forward without gradients first finds each mean's count in the whole batch."""
+    outcome, executor = Outcome(), task.model.executor
+    with executor.batch():
+        totals = _counts(task) if counted else None
+        executor.run(_forwards(task, totals, outcome), reduce=task.reduce)
+    return outcome
+
+
+def count_before_forward(workload: Workload, normalization: LossNormalization, batch: Any) -> float:
+    """The user's count where there is one, else the rows."""
+    if normalization.by == "count" and callable(workload.count):
+        return given_count(workload.count, batch)
+    return count_rows(batch, workload.batch_format)
+
+
+def weighed(
+    terms: Terms,
+    result: tuple[Tensor, dict[str, Tensor]],
+    count: float,
+    *,
+    by_terms: bool,
+    counted: bool = False,
+) -> SliceLoss:
+    """`count` stands, unless the loss is weighted `by_terms` and has one."""
+    loss, metrics = result
+    weight: Count = next(iter(terms.counts.values()), count) if by_terms else count
+    counts = dict.fromkeys((*terms.sums, *terms.counts), weight) | ({} if counted else terms.counts)
+    return SliceLoss(
+        loss.detach(), metrics, weight, counts, terms.items_behind(metrics), tuple(terms.floored)
+    )
+
+
+def _forwards(task: Task, totals: Mapping[Site, Count] | None, outcome: Outcome) -> list[Forward | None]:
+    forwards: list[Forward | None] = []
+    for number, rows in enumerate(task.slices):
+        count = 0 if rows is None else count_before_forward(task.model.workload, task.normalization, rows)
+        forwards.append(partial(_forward, task, number, count, totals, outcome) if count else None)
+    return forwards
+
+
+def _forward(
+    task: Task,
+    number: int,
+    count: float,
+    totals: Mapping[Site, Count] | None,
+    outcome: Outcome,
+    run_unit: RunUnit,
+    is_last: bool,
+) -> Roots:
+    workload, context, by = task.model.workload, task.model.context, task.normalization.by
+    share = Share(count / sum(task.rows_by_replica), totals) if by == "each" else None
+    terms, watched = Terms(task.normalization, share), task.rows.watched_units
+    seed = mix_seed(task.seed, context.replica, number)
+
+    def around(call: UnitCall) -> Any:
+        return terms.around(call, partial(run_unit, call, None if call.name in watched else terms))
+
+    # A write to one slice would touch the others' graphs.
+    batch = task.on_device(task.slices[number], is_shared=len(task.slices) * len(context.stages) > 1)
+    seed_everything(context.device, seed)
+    terms.guard = task.model.guard
+    outcome.taken.append(Taken([task.slices[number]], seed, terms))
+    with workload.caches_off(), intercepted(workload.units, around):
+        result = terms.run(partial(workload.run, batch), is_needed=task.model.is_watched)
+    if not is_last:
+        return Roots([], [])
+    found = weighed(terms, result, count, by_terms=by == "terms", counted=totals is not None)
+    outcome.losses.append(found)
+    weight, loss = 1.0 if by == "sum" else found.count, result[0]
+    if isinstance(weight, Tensor):
+        return Roots([loss], [(weight.double() * task.factor).to(loss)])
+    return Roots([loss], [torch.full_like(loss, weight * task.factor)])
+
+
+def _counts(task: Task) -> dict[Site, Count]:
+    """Only the last stage has terms, and it sums their counts over the replicas."""
+    model, outcome = task.model, Outcome()
+    context, sites = model.context, sorted(task.normalization.means, key=repr)
+    # A loss that takes gradients itself needs its graph.
+    with (
+        statistics_kept(model.workload.model),
+        nullcontext() if model.workload.is_merged else torch.no_grad(),
+    ):
+        model.executor.run_forwards(_forwards(task, None, outcome))
+    if len(context.plan.stages) - 1 not in context.stages:
+        return {}
+    totals = torch.zeros(len(sites), dtype=torch.float64, device=context.device)
+    for found in outcome.losses:
+        for place, site in enumerate(sites):
+            totals[place] += found.term_counts.get(site, 0.0)
+    for group in (context.fsdp, context.dp):
+        group.all_reduce(totals).wait()
+    return dict(zip(sites, totals, strict=True))

@@ -1,0 +1,116 @@
+"""The routes on which the loss sees the whole batch: at once, or from the outputs of a first forward."""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise._torch_compat import own_buffers
+from shardwise.model.rerun import statistics_kept
+from shardwise.parallel.pipeline.executor import Forward, Roots
+from shardwise.parallel.routes.replicas import ReplicaExchange, divided
+from shardwise.parallel.routes.shares import whole_batch
+from shardwise.parallel.routes.task import Outcome, SliceLoss, Taken, Task
+from shardwise.spec.rows import split_rows
+from shardwise.whole_batch.cached import Player, Recorder, Recording
+from shardwise.whole_batch.exchange import Sizes
+from shardwise.whole_batch.rows import Rows, gathered
+from shardwise.whole_batch.splitter import RunUnit, Splits, Splitter
+
+
+def run_whole_batch(task: Task, shares: Sequence[Any] | None, splits: Splits) -> Outcome:
+    """One forward and backward, in which the replicas exchange what the loss needs."""
+    model, outcome, made = task.model, Outcome(), []
+    exchange = ReplicaExchange(model.context, partial(divided, tuple(model.context.plan.shares)))
+    exchange.on_rows = lambda rows: made.append(weakref.ref(rows))
+
+    def forward(run_unit: RunUnit, is_last: bool) -> Roots:
+        splitter = Splitter(model.workload, splits, exchange, task.seed)
+        outcome.taken.append(_taken(task, splitter))
+        result = splitter.run(whole_batch(task, exchange, shares), run_unit)
+        return _roots(task, result, outcome) if is_last else Roots([], [])
+
+    with model.executor.batch():
+        # The sum over `dp` waits: started at a moment of each rank's own, it could cross an exchange.
+        model.executor.run([forward], reduce=False)
+    alive = ((number, each()) for number, each in enumerate(made))
+    outcome.kept = {number: rows for number, rows in alive if rows is not None}
+    return outcome
+
+
+def run_cached_outputs(task: Task, shares: Sequence[Any] | None) -> Outcome:
+    """The slices run forward, the loss takes all their outputs, and the slices run forward and backward."""
+    model, outcome, splits = task.model, Outcome(), task.rows.splits
+    context, workload = model.context, model.workload
+    min_rows = max((rule.min_rows for rule in splits.values() if rule), default=1)
+    replica_shares, rows = tuple(context.plan.shares), sum(task.rows_by_replica)
+    count = min(context.layout.microbatches, rows // min_rows // len(replica_shares))
+    if not count:
+        return run_whole_batch(task, shares, {})
+
+    def among_replicas(rows: int, _min_rows: int) -> Sizes | None:
+        return divided(replica_shares, rows, count * min_rows)
+
+    def among_slices(rows: int, _min_rows: int) -> Sizes | None:
+        sizes = among_replicas(rows, min_rows)
+        return sizes and tuple(part for size in sizes for part in split_rows(size, [1.0] * count))
+
+    exchange = ReplicaExchange(context, among_replicas)
+    batch = gathered(whole_batch(task, exchange, shares))
+    recordings: list[Recording] = []
+    gradients: dict[int, dict[Any, Tensor]] = {}
+
+    def forward(number: int, has_gradients: bool, run_unit: RunUnit, is_last: bool) -> Roots:
+        first = recordings[0] if recordings else None
+        recorder = Recorder(
+            workload, splits, context.replica * count + number, among_slices, task.seed, first
+        )
+        if has_gradients:
+            outcome.taken.append(_taken(task, recorder))
+        recording = recorder.finish(task.on_device(batch, is_shared=False), run_unit)
+        if is_last and not has_gradients:
+            recordings.append(recording)
+        found = gradients.pop(number) if is_last and has_gradients else {}
+        return Roots([recording.tensors[source] for source in found], list(found.values()))
+
+    def forwards(*, has_gradients: bool) -> list[Forward | None]:
+        return [partial(forward, number, has_gradients) for number in range(count)]
+
+    with model.executor.batch():
+        with statistics_kept(workload.model), torch.no_grad():
+            model.executor.run_forwards(forwards(has_gradients=False))
+        if recordings:
+            player = Player(workload, splits, exchange, task.seed, recordings)
+            outcome.taken.append(_taken(task, player))
+            _roots(task, player.run(task.on_device(batch, is_shared=False), _no_unit), outcome).backward()
+            gradients.update(enumerate(player.gradients()))
+        model.executor.run(forwards(has_gradients=True), reduce=task.reduce)
+    return outcome
+
+
+def settle(kept: list[Rows], roots: Sequence[nn.Module]) -> None:
+    """Gathers what outlives a batch, such as a carried state, so that no later use needs another rank."""
+    for rows in kept:
+        rows.gathered()
+    for module in nn.ModuleList(roots).modules():
+        for attributes in (vars(module), own_buffers(module)):
+            attributes.update({key: x.gathered() for key, x in attributes.items() if isinstance(x, Rows)})
+
+
+def _no_unit(*_: Any) -> None:
+    raise AssertionError("A player runs no unit.")
+
+
+def _taken(task: Task, splitter: Splitter) -> Taken:
+    splitter.watch.guard = task.model.guard
+    return Taken([each for each in (task.own, task.whole) if each is not None], task.seed, splitter.watch)
+
+
+def _roots(task: Task, result: tuple[Tensor, dict[str, Tensor]], outcome: Outcome) -> Roots:
+    """Every replica has the whole batch's loss, and counts for one."""
+    loss, metrics = gathered(result)
+    outcome.losses.append(SliceLoss(loss.detach(), metrics, 1.0))
+    return Roots([loss], [torch.full_like(loss, task.factor)])

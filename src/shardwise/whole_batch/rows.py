@@ -1,0 +1,198 @@
+"""`Rows`: a tensor that has the whole batch's shape, and holds only this slice's rows.
+
+A function with a rule runs on those rows. Any other first gathers them, so a missing rule costs only time.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from shardwise._torch_compat import storage_key, subclasses_ignored, version, wrapper_tensor
+from shardwise.data.tree import map_tensors, tensors_in, with_tensors
+from shardwise.errors import LayoutError
+from shardwise.whole_batch.exchange import Exchange, Sizes
+from shardwise.whole_batch.rules import Local, Operand, run_locally
+
+_OF_THE_WHOLE = frozenset({"shape", "size", "dim", "ndim", "ndimension", "__len__", "numel", "__hash__"})
+_OF_ANY_PART = frozenset(
+    [
+        "dtype",
+        "device",
+        "layout",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_nested",
+        "is_sparse",
+        "is_floating_point",
+        "is_complex",
+        "element_size",
+        "itemsize",
+        "requires_grad",
+        "grad_fn",
+        "is_leaf",
+        "is_contiguous",
+        "new_zeros",
+        "new_ones",
+        "new_full",
+        "new_empty",
+        "new_tensor",
+    ]
+)
+
+
+class Rows(Tensor):
+    """Once it or a view of it has been gathered, all of them stand for views of that whole tensor."""
+
+    local: Tensor
+    sizes: Sizes
+    exchange: Exchange
+    sources: frozenset[Hashable]
+    """The results of split calls that it was computed from, with no split call in between."""
+    is_source: bool
+    _whole: Tensor | None
+    _view_of: tuple["Rows", Callable[[Tensor], Tensor]] | None
+
+    def __new__(
+        cls, local: Tensor, sizes: Sizes, exchange: Exchange, sources: frozenset[Hashable] = frozenset()
+    ) -> Self:
+        self: Self = wrapper_tensor(cls, (sum(sizes), *local.shape[1:]), local)
+        self.local, self.sizes, self.exchange, self.sources = local, sizes, exchange, sources
+        self.is_source, self._whole, self._view_of = False, None, None
+        exchange.on_rows(self)
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._viewed()._whole is not None
+
+    def gathered(self) -> Tensor:
+        if self._whole is None:
+            if self._view_of is None:
+                self.exchange.used |= self.sources
+                with torch.enable_grad():
+                    self._whole = self.exchange.gather(self.local, self.sizes)
+            else:
+                self._whole = self._view_of[1](self._view_of[0].gathered())
+        return self._whole
+
+    def note_write(self, sources: frozenset[Hashable]) -> None:
+        for rows in (self, self._viewed()):
+            rows.sources, rows.is_source = rows.sources | sources, False
+
+    def _viewed(self) -> "Rows":
+        return self if self._view_of is None else self._view_of[0]._viewed()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        """It gathers nothing, since one rank may print what the others do not."""
+        if self.is_gathered:
+            return repr(self.gathered())
+        return f"Rows(shape={tuple(self.shape)}, here={self.local!r})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.gathered().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.__name__
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", name)
+        if args and isinstance(first := args[0], Rows) and (name == "__hash__" or not first.is_gathered):
+            if name in _OF_THE_WHOLE:
+                with subclasses_ignored():
+                    return func(*args, **kwargs)
+            if name in _OF_ANY_PART and len(tensors_in((args, kwargs))) == 1:
+                return func(first.local, *args[1:], **kwargs)
+        if func is torch.autograd.grad:
+            return _gradients(*args, **kwargs)
+        args, kwargs = map_tensors(_current, (args, kwargs))
+        if split := [x for x in tensors_in((args, kwargs)) if isinstance(x, Rows)]:
+            if (result := _try_locally(func, name, args, kwargs, split)) is not None:
+                return result
+            args, kwargs = gathered((args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(isinstance(x, Rows) and x.local.requires_grad for x in tensors_in((args, kwargs))):
+            raise LayoutError(
+                f"{func} was given the rows of several devices from below Python, as by torch.vmap or "
+                "TorchScript, where they cannot be joined. Call it from Python, or use a layout with one "
+                "replica and one microbatch."
+            )
+        args, kwargs = gathered((args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def gathered(tree: Any) -> Any:
+    return map_tensors(lambda x: x.gathered() if isinstance(x, Rows) else x, tree)
+
+
+def _current(tensor: Tensor) -> Tensor:
+    return tensor.gathered() if isinstance(tensor, Rows) and tensor.is_gathered else tensor
+
+
+def _try_locally(func: Any, name: str, args: Any, kwargs: dict[str, Any], split: list[Rows]) -> Any:
+    first = split[0]
+    if kwargs.get("out") is not None or any(each.sizes != first.sizes for each in split):
+        return None
+    operands = map_tensors(
+        lambda x: Operand(x.local, x.shape, True) if isinstance(x, Rows) else Operand(x, x.shape, False),
+        (args, kwargs),
+    )
+    versions = {id(each): version(each.local) for each in split}
+    found = run_locally(func, name, operands, first.sizes, first.exchange)
+    sources = frozenset[Hashable]().union(*(each.sources | each._viewed().sources for each in split))
+    if not isinstance(found, Local):
+        if found is not None and not name.endswith(("_like", "to", "type_as")):
+            first.exchange.used |= sources
+        return found
+    results = []
+    for place, local in enumerate(tensors_in(found.result)):
+        viewed = next((x for x in split if storage_key(x.local) == storage_key(local)), None)
+        if viewed is not None and viewed.local is local:
+            if version(local) != versions[id(viewed)]:
+                viewed.note_write(sources)
+            results.append(viewed)
+            continue
+        results.append(rows := Rows(local, found.sizes, first.exchange, sources))
+        if viewed is not None:
+            rows._view_of = viewed, _view_again(func, args, kwargs, viewed, place)
+    return with_tensors(found.result, results)
+
+
+def _view_again(func: Any, args: Any, kwargs: Any, viewed: Rows, place: int) -> Callable[[Tensor], Tensor]:
+    """Makes the same view of the whole tensor. Any other `Rows` among the arguments only gave a shape."""
+    has_grad = torch.is_grad_enabled()
+
+    def view(whole: Tensor) -> Tensor:
+        def replaced(x: Tensor) -> Tensor:
+            is_other = isinstance(x, Rows) and x is not viewed
+            return whole if x is viewed else x.new_empty(()).expand(x.shape) if is_other else x
+
+        given = map_tensors(replaced, (args, kwargs))
+        with torch.set_grad_enabled(has_grad):
+            return tensors_in(func(*given[0], **given[1]))[place]
+
+    return view
+
+
+def _gradients(outputs: Any, inputs: Any, **options: Any) -> tuple[Any, ...]:
+    """`torch.autograd.grad`. An input's uses may have come before it was gathered, so its slice is asked."""
+    outputs, options = gathered((outputs, options))
+    asked = [
+        x if not isinstance(x, Rows) else x.local if x.local.requires_grad else gathered(x) for x in inputs
+    ]
+    found = torch.autograd.grad(outputs, asked, **options)
+    return tuple(
+        Rows(x.exchange.local_gradient(gradient), x.sizes, x.exchange)
+        if isinstance(x, Rows) and x.local.requires_grad and gradient is not None
+        else gradient
+        for x, gradient in zip(inputs, found, strict=True)
+    )
