@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from shardwise.analysis.rows.labels import (
     varying_dims,
 )
 from shardwise.analysis.rows.operators import Operators
-from shardwise.analysis.rows.totals import Extreme, Total, combination, divides_a_sum, quotient, reduction
+from shardwise.analysis.rows.totals import Extreme, Total, combination, compares, quotient, reduction
 from shardwise.data.tree import tensors_in
 from shardwise.integrations.transformers.models import is_library_code
 from shardwise.model.watch import DIVISIONS, Site, Watch
@@ -105,7 +106,7 @@ class Functions(Watch):
             result = self.values[key] = self._branches.get(site, result)
         elif site.function in _LITERALS:
             self.values[key] = _literal(args)
-        elif site.function in DIVISIONS and isinstance(args[-1], int | float):
+        elif (site.function in DIVISIONS or compares(site)) and isinstance(args[-1], int | float):
             self.values[key] = args[-1]
         return result
 
@@ -154,8 +155,10 @@ class Functions(Watch):
         site, operators = key[0], self.operators
         entries = {id(x): entry for x in tensors if (entry := self.labels.entry(x))}
         totals = {at: entry.total for at, entry in entries.items() if entry.is_mixed}
-        divides = bool(totals) and divides_a_sum(site.function, args, kwargs, totals)
-        by_rows = divides and not isinstance(args[1], Tensor) and args[1] == 2 * self._before.get(key, 0)
+        is_sum = len(args) == 2 and not kwargs and _is_pure_sum(totals.get(id(args[0])))
+        divides = is_sum and site.function in DIVISIONS
+        # The number is one of rows, or of their items.
+        by_rows = is_sum and not isinstance(args[1], Tensor) and args[1] == 2 * self._before.get(key, nan)
         operators.allows_numbers = by_rows
         result = func(*args, **kwargs)
         if site.scope and _selects(site, tensors) and (guard := self._guard_of(site)):
@@ -167,7 +170,9 @@ class Functions(Watch):
             # Each entry of a `nanmean` has a count of its own.
             total = None if site.function == "nanmean" and result.numel() > 1 else reduction(site, kwargs)
         elif len(totals) == len(entries) and None not in totals.values():
-            if by_rows or (divides and id(args[1]) in totals):
+            if by_rows and not divides:
+                total = Extreme() if args[0].numel() == 1 else None
+            elif by_rows or (divides and id(args[1]) in totals):
                 total = quotient(site, totals[id(args[0])], args[1], totals.get(id(args[1])))
             else:
                 total = combination(site, args, kwargs, totals)

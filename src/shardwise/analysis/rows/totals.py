@@ -84,9 +84,8 @@ class Extreme:
     """A maximum over rows, or the like: if all slices agree on it, it is the whole batch's too."""
 
 
-def divides_a_sum(name: str, args: Any, kwargs: dict[str, Any], totals: dict[int, Any]) -> bool:
-    numerator = totals.get(id(args[0])) if name in DIVISIONS and len(args) == 2 and not kwargs else None
-    return isinstance(numerator, Total) and numerator.is_pure_sum
+def compares(site: Site) -> bool:
+    return site.function.strip("_") in _COMPARISONS
 
 
 def reduction(site: Site, kwargs: dict[str, Any]) -> Total | Extreme | None:
