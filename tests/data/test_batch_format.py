@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 
-from shardwise.data.batch import count_rows, resize_rows, slice_rows, why_unsplittable
+from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device, why_unsplittable
 from shardwise.data.batch_format import batch_formats
 from shardwise.data.tree import leaves
 from shardwise.errors import InputError
@@ -79,6 +80,12 @@ def test_a_slice_holds_the_same_items():
     part = slice_rows(batch, 1, 3)
     assert part[0][0] is batch[0][1]
     assert part[1][1] is batch[1][2]
+
+
+def test_a_packed_sequence_moves_without_its_batch_sizes():
+    packed = pack_sequence([torch.ones(3, 2), torch.ones(1, 2)])
+    moved = to_device({"x": packed}, torch.device("meta"))["x"]
+    assert (moved.data.device.type, moved.batch_sizes.tolist()) == ("meta", [2, 1, 1])
 
 
 def test_three_images_are_not_taken_for_their_channels():

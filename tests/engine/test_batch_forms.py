@@ -9,11 +9,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed import all_gather_object
+from torch.distributed.nn.functional import all_gather
 
 import shardwise
 from shardwise.data.batch import to_device
 from shardwise.errors import InputError, LayoutError
-from tests.parity import check_parity, sgd
+from tests.parity import check_parity, plain_step, sgd
 
 WIDTH = 8
 
@@ -130,6 +131,32 @@ def test_a_batch_that_cannot_be_split_says_why(ranks):
     ranks(2, refuse)
 
 
+@pytest.mark.parametrize(("name", "rows"), [("packed", 7), ("time first", 1), ("a square adjacency", 1)])
+def test_such_batches_can_be_planned_for_other_hardware(name, rows):
+    case = case_of(*WHOLE_JOBS[name][:2])()
+    profile = shardwise.profile(case.model, sgd(case.model), case.loss, case.batch(7, 0))
+    assert (profile.example_rows, "dp" in profile.refusals) == (rows, rows == 1)
+
+
+def test_a_loader_may_collate_batches_that_cannot_be_split(ranks):
+    def collate(rows):
+        return torch.stack([x for x, _ in rows], 1), torch.stack([y for _, y in rows])
+
+    def train():
+        case = case_of(time_first, time_first_loss)()
+        inputs, labels = case.batch(11, 0)
+        loader = shardwise.Loader(list(zip(inputs.unbind(1), labels, strict=True)), 6, collate_fn=collate)
+        plain = copy.deepcopy(case.model).to(shardwise.device())
+        optimizer = sgd(plain)
+        expected = [plain_step(plain, optimizer, case.loss, batch, None)[0] for batch in loader]
+        with shardwise.Trainer(case.model, sgd(case.model), case.loss, loader) as trainer:
+            assert [trainer.step(x).loss for x in trainer.batches(loader)] == pytest.approx(
+                expected, rel=1e-5
+            )
+
+    ranks(2, train)
+
+
 def test_a_loss_that_fails_on_the_whole_example_too_keeps_its_own_error(ranks):
     def fail():
         with pytest.raises(KeyError, match="label"):
@@ -158,6 +185,9 @@ def test_a_collective_in_the_loss_is_refused_at_set_up(ranks):
         all_gather_object([None, None], len(batch["x"]))
         return settings_loss(model, batch)
 
+    def with_gradient(model, batch):
+        return sum(all_gather(settings_loss(model, batch)))
+
     def in_backward(model, batch):
         return SummedGradient.apply(settings_loss(model, batch))
 
@@ -165,6 +195,7 @@ def test_a_collective_in_the_loss_is_refused_at_set_up(ranks):
         for loss, name in [
             (summing, "all_reduce"),
             (gathering, "all_gather_object"),
+            (with_gradient, "all_gather"),
             (in_backward, "all_reduce"),
         ]:
             with pytest.raises(InputError, match=rf":\d+ calls .*{name},.* not needed"):

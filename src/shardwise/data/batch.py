@@ -11,9 +11,19 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from shardwise.data.batch_format import BatchFormat, Field, batch_formats, slices_itself
-from shardwise.data.tree import Path, leaves, map_tensors, member_at, tensors_in, with_members
+from shardwise.data.tree import (
+    Path,
+    children,
+    leaves,
+    map_tensors,
+    member_at,
+    rebuild,
+    tensors_in,
+    with_members,
+)
 from shardwise.errors import InputError
 
 _FINGERPRINT_NUMEL = 1 << 14
@@ -51,7 +61,11 @@ def resize_rows(batch: Any, rows: int, batch_format: BatchFormat | None = None) 
 
 def to_device(batch: Any, device: torch.device) -> Any:
     # A copy towards the host must be complete before anyone reads it.
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), batch)
+    if isinstance(batch, Tensor | PackedSequence):  # The second keeps its batch sizes on the host.
+        return batch.to(device, non_blocking=device.type == "cuda")
+    members = children(batch) or {}
+    moved = {key: to_device(member, device) for key, member in members.items()}
+    return batch if all(moved[key] is members[key] for key in members) else rebuild(batch, moved)
 
 
 def pinned(batch: Any) -> Any:
