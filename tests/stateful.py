@@ -24,6 +24,14 @@ class Counter(Stack):
         return x
 
 
+class CounterBuiltInEvalMode(Stack):
+    calls = 0
+
+    def body(self, x, other):
+        self.calls += self.training
+        return super().body(x * (1 + self.calls), other)
+
+
 class CountingBlocks(Stack):
     class block(Block):
         calls = 0

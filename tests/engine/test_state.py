@@ -91,11 +91,43 @@ def test_each_kind_under_the_layout_that_it_endangers(ranks):
             train_beside_plain(name, layout)
         with pytest.raises(LayoutError, match=r"writes random numbers to head\.bias"):
             build(case(stateful.WeightNoise).model, DP)
+        with pytest.raises(LayoutError, match=f"{CARRIES} calls"):
+            build(case(stateful.CounterBuiltInEvalMode).model.eval(), MICROBATCHES)
 
     ranks(2, train)
 
 
-@pytest.mark.parametrize("layout", [FSDP, TP, MICROBATCHES])
+def test_a_momentum_teacher_outside_the_model_follows_it_on_every_rank(ranks):
+    def job():
+        model = case().model
+        teacher = copy.deepcopy(model).requires_grad_(False).to(shardwise.device())
+
+        def loss(model, batch):
+            with torch.no_grad():
+                for ours, theirs in zip(teacher.parameters(), model.parameters(), strict=True):
+                    ours.lerp_(theirs, 0.3)
+            return (model(batch["x"], None) - teacher(batch["other"], None)).square().mean()
+
+        return model, teacher, loss
+
+    def train():
+        for layout in (FSDP, "single"):
+            (model, teacher, loss), (plain, plain_teacher, plain_loss) = job(), job()
+            optimizer, start = sgd(plain.to(shardwise.device())), weights_of(plain)
+            options = {"layout": layout, "frozen": teacher}
+            with shardwise.Trainer(model, sgd(model), loss, sequences(7, 0), **options) as trainer:
+                for step, rows in enumerate(RAGGED_ROWS):
+                    plain_step(plain, optimizer, plain_loss, sequences(rows, step), clip_norm=None)
+                    trainer.step(sequences(rows, step))
+            assert_same_update(weights_of(teacher), weights_of(plain_teacher), start, 1e-4)
+        model, _, loss = job()
+        with pytest.raises(LayoutError, match=CARRIES):
+            shardwise.Trainer(model, sgd(model), loss, sequences(7, 0), layout=MICROBATCHES)
+
+    ranks(2, train)
+
+
+@pytest.mark.parametrize("layout", [FSDP, TP, MICROBATCHES, RECOMPUTE])
 def test_a_write_that_set_up_did_not_see_stops_the_step(ranks, layout):
     def train():
         model = case(Stack).model

@@ -5,7 +5,7 @@ momentum teacher. A cache is not, nor is a clamp of the weights. Carried state n
 """
 
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from math import isclose
@@ -18,10 +18,11 @@ from shardwise.analysis.trace import Trace
 from shardwise.analysis.tracer import forward_only
 from shardwise.data.batch import resize_rows, to_device
 from shardwise.data.rng_state import rng_state_kept
-from shardwise.data.tree import map_tensors
+from shardwise.data.tree import map_tensors, tensors_in
 from shardwise.model.patching import swap_data
 from shardwise.model.probe import Probe
 from shardwise.model.rng import seed_everything
+from shardwise.model.snapshot import named_parameters
 from shardwise.model.trial import OUTSIDE
 from shardwise.spec.layout import BATCH_AXES, axes_except
 from shardwise.spec.structure import Structure
@@ -37,34 +38,45 @@ class ForwardState:
     changed: tuple[str, ...] = ()
     carried: tuple[str, ...] = ()
     drawn: tuple[str, ...] = ()
-    """The parameters and carried state that depend on random numbers."""
-    refusals: dict[str, str] = field(default_factory=dict)
+    """The parameters that are given random numbers."""
 
 
 class _Outcome(NamedTuple):
     loss: float
     state: dict[str, list[Any]]
+    written: list[Tensor]
+    """The tensors that were written or replaced, other than the model's parameters."""
 
 
 def find_state(probe: Probe, traced: Trace, *, values: bool) -> ForwardState:
     """With `values=False` nothing runs, and only what the trace shows is found."""
-    written = frozenset(traced.written_parameters)
-    if not (traced.changes_state and values):
-        return ForwardState(written, changed=tuple(sorted(written)))
-    workload, rows = probe.workload, traced.rows
-    batches = [resize_rows(each, rows, workload.batch_format) for each in islice(workload.examples(1), 2)]
-    batch, earlier = batches[0], batches[-1]
-    run = partial(_run, probe, written)
+    workload, written = probe.workload, frozenset(traced.written_parameters)
+    as_traced = ForwardState(written, changed=tuple(sorted(written)))
+    if not values or (workload.model.training and not traced.changes_state):
+        return as_traced
+    examples = islice(workload.examples(1), 2)
+    batches = [resize_rows(each, traced.rows, workload.batch_format) for each in examples]
     try:
-        alone, after_another, reseeded = run([batch], 0), run([earlier, batch], 0), run([batch], 1)
-    except Exception:  # Memory is short, or the disturbed parameters are out of range.
-        return ForwardState(written, changed=tuple(sorted(written)), carried=(*sorted(written), _UNKNOWN))
-    carried = _differing(alone, after_another)
+        return _compare_runs(probe, written, batches[0], batches[-1])
+    except Exception:  # Memory is short, or the disturbed values are out of range.
+        return replace(as_traced, carried=(*as_traced.changed, _UNKNOWN) if traced.changes_state else ())
+
+
+def _compare_runs(probe: Probe, written: frozenset[str], batch: Any, earlier: Any) -> ForwardState:
+    workload = probe.workload
+    first = _run(probe, written, [], [batch], seed=0)
+    if not first.state:
+        return ForwardState(written)
+    run = partial(_run, probe, written, first.written)
+    alone, after_another = run([batch], seed=0), run([earlier, batch], seed=0)
+    if carried := _differing(alone, after_another):
+        unsteady = _differing(alone, run([batch], seed=0))  # A time, or a seed from the system.
+        carried = [x for x in carried if x not in unsteady or tensors_in(after_another.state.get(x))]
     half = workload.policy.half_dtype or (torch.bfloat16 if probe.has_16_bit_parameters else None)
     if not carried and not _is_close(alone.loss, after_another.loss, torch.finfo(half).eps if half else 1e-5):
         carried = [_UNKNOWN]
-    parameters = {name for root in workload.roots for name, _ in root.named_parameters()}
-    drawn = [name for name in _differing(alone, reseeded) if name in parameters]
+    parameters = named_parameters(workload.roots).keys() & alone.state.keys()
+    drawn = [x for x in _differing(alone, run([batch], seed=1)) if x in parameters] if parameters else []
     return ForwardState(
         written, changed=tuple(after_another.state), carried=tuple(carried), drawn=tuple(drawn)
     )
@@ -110,25 +122,39 @@ def own_backward_refusals(probe: Probe, traced: Trace) -> dict[str, str]:
     return {}
 
 
-def _run(probe: Probe, written: frozenset[str], batches: list[Any], seed: int) -> _Outcome:
-    """Runs forwards one after another. The last starts from `seed`, and the others from other seeds."""
-    workload = probe.workload
+def _run(
+    probe: Probe, parameters: frozenset[str], others: list[Tensor], batches: list[Any], *, seed: int
+) -> _Outcome:
+    """Runs training forwards one after another. The last starts from `seed`, and the rest from other seeds.
+
+    What they write is disturbed first: a teacher starts equal to its student, and a clamp starts idle.
+    """
+    workload, generator = probe.workload, torch.Generator().manual_seed(0)
+
+    def disturbed(tensor: Tensor) -> Tensor:
+        noise = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor)
+        return tensor * (1 + 30 * noise) + noise if tensor.is_floating_point() else tensor.clone()
+
     with ExitStack() as stack:
         stack.enter_context(rng_state_kept(workload.device))
-        stack.enter_context(probe.materialized(written))
-        generator = torch.Generator().manual_seed(0)
-        for parameter in map(workload.model.get_parameter, sorted(written)):
-            if (
-                parameter.is_floating_point()
-            ):  # A teacher starts equal to its student, and a clamp starts idle.
-                noise = torch.rand(parameter.shape, generator=generator, device="cpu").to(parameter)
-                swap_data(stack, parameter, parameter.data * (1 + 30 * noise) + noise)
+        stack.enter_context(probe.materialized(parameters))
+        for parameter in map(workload.model.get_parameter, sorted(parameters)):
+            swap_data(stack, parameter, disturbed(parameter.data))
         trial = stack.enter_context(forward_only(probe))
+        for tensor in others:
+            tensor.data.copy_(disturbed(tensor.data))
+        if not workload.model.training:  # The script may yet call train().
+            workload.model.train()
         for number, batch in enumerate(batches, start=1 - len(batches)):
             seed_everything(workload.device, seed - 2 * number)
             loss, _ = workload.run(to_device(map_tensors(Tensor.clone, batch), workload.device))
-        state = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), trial.state())
-        return _Outcome(float(loss.detach()), state)
+        state = {name: x for name, x in trial.state().items() if name.rpartition(".")[2] != "training"}
+        own = set(workload.model.parameters())
+        written = [x for x in tensors_in(state) if x not in own and trial.writes.has_written(x)]
+        kept = {id(tensor) for *_, tensor in trial.attributes.tensors()}
+        written += [x for x in trial.attributes.held if id(x) not in kept and x.is_contiguous()]
+        copies = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), state)
+        return _Outcome(float(loss.detach()), copies, written)
 
 
 def _differing(one: _Outcome, other: _Outcome) -> list[str]:

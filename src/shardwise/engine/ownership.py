@@ -113,7 +113,7 @@ def _parts(model: ParallelModel) -> dict[nn.Parameter, Part]:
         parts[parameter] = Part(
             name,
             shape,
-            spec=shard and shard.spec,
+            spec=shard.spec if shard else None,
             values=shard.tensor if shard and is_placeholder else None,
             is_flat=is_placeholder and not model.context.is_idle,
             optimizer_state=partial(state_of, parameter),

@@ -17,13 +17,13 @@ from shardwise.engine.full_model import FullModel
 from shardwise.errors import LayoutError
 from shardwise.model.parameter_writes import writes_noticed
 from shardwise.model.rerun import statistics_kept
-from shardwise.model.snapshot import Snapshot
+from shardwise.model.snapshot import Snapshot, named_parameters
 from shardwise.model.trial import OUTSIDE
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.attributes import Address, Attributes
 
 _PLACEHOLDER_WRITTEN = "more than one element of the written-to tensor"
-_USE_REPLICAS = "Use dp with microbatches=1, or single, under which each replica runs one forward in a step."
+_USE_REPLICAS = "Use dp or single, with microbatches=1 and recompute=0."
 
 
 class StateKeeper:
@@ -36,21 +36,24 @@ class StateKeeper:
         layout, roots = self._context.layout, self._workload.roots
         self._attributes = Attributes(roots, self._context.device)
         self._own = model.parameters.by_name
-        frozen = dict(nn.ModuleList(self._workload.frozen).named_parameters(prefix="frozen"))
         rnns = (each for each in nn.ModuleList(roots).modules() if isinstance(each, nn.RNNBase))
         moved = {id(x) for rnn in rnns for x in rnn.parameters()}  # By cuDNN, which keeps their values.
-        self._parameters = {name: x for name, x in (self._own | frozen).items() if id(x) not in moved}
+        self._parameters = {name: x for name, x in named_parameters(roots).items() if id(x) not in moved}
         runs_once = layout.microbatches * layout.pp == 1
-        self._follows_all = runs_once and layout.fsdp * layout.tp == 1
-        self._writable = {
-            name for name in frozen if runs_once or name.split(".", 2)[2] in self._state.changed
+        calls, units = analysis.structure.calls, self._workload.units
+        rerun = {
+            id(x) for index in self._context.plan.recomputed for x in units[calls[index].unit].parameters()
         }
-        self._writable |= {
-            name
-            for name in self._own
-            if name in self._state.written_parameters
-            or (runs_once and layout.fsdp == 1 and name not in tp_divided)
-        }
+        self._follows_all = runs_once and layout.fsdp * layout.tp == 1 and not rerun
+
+        def may_write(name: str) -> bool:
+            if name not in self._own:
+                return runs_once or name in self._state.changed
+            is_whole = layout.fsdp == 1 and name not in tp_divided
+            is_plain = runs_once and is_whole and id(self._own[name]) not in rerun
+            return is_plain or name in self._state.written_parameters
+
+        self._writable = set(filter(may_write, self._parameters))
         self._rebound: set[Address] = set()
         self._written: set[str] = set()
         """This and `_rebound` are what this rank's forwards have changed."""

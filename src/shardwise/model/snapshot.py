@@ -63,7 +63,7 @@ class Snapshot:
     def changed(self) -> list[str]:
         """The dotted names of the attributes that were rebound, added, deleted or mutated since.
 
-        A name is relative to its root. A number or string that gave way to an equal one has not changed.
+        Roots are named as in `named_parameters`. A number or string replaced by an equal one is unchanged.
         """
         return list(dict.fromkeys(name for name, _, _ in self.changes()))
 
@@ -74,7 +74,7 @@ class Snapshot:
         mutated |= {id(x): () for x, state in self._generators.items() if not x.get_state().equal(state)}
         if not rebound and not mutated:
             return
-        for path, module in (each for root in self._roots for each in root.named_modules()):
+        for path, module in self._named_modules():
             keys = list(rebound.get(id(vars(module)), ()))
             for key, value in vars(module).items() if mutated else ():
                 if key in MODULE_REGISTRIES and id(value) in mutated:
@@ -85,7 +85,7 @@ class Snapshot:
 
     def tensors(self) -> Iterator[tuple[str, nn.Module, str, Tensor]]:
         """The tensors that buffers and plain attributes lead to now, named as in `changes`."""
-        for path, module in (each for root in self._roots for each in root.named_modules()):
+        for path, module in self._named_modules():
             own = vars(module)
             for key, value in (own["_buffers"] | {x: own[x] for x in own.keys() - _OF_EVERY_MODULE}).items():
                 tensors = (each for each in self._below([value]) if isinstance(each, Tensor))
@@ -114,6 +114,9 @@ class Snapshot:
             refill(container, members)
         for generator, state in self._generators.items():
             generator.set_state(state)
+
+    def _named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        return (each for prefix, root in _prefixed(self._roots) for each in root.named_modules(prefix=prefix))
 
     def _below(self, values: Iterable[Any]) -> Iterator[Any]:
         """The containers, tuples, tensors and generators that `values` lead to. A helper is its `vars`."""
@@ -146,6 +149,15 @@ class Snapshot:
         for now, before in zip(self._containers, self._members, strict=True):
             if len(now) != len(before) or (before and not _holds(now, before)):
                 yield now, before
+
+
+def named_parameters(roots: Iterable[nn.Module]) -> dict[str, nn.Parameter]:
+    """Those of the first root, the model, by its names. The others are the `frozen` modules."""
+    return dict(each for prefix, root in _prefixed(roots) for each in root.named_parameters(prefix))
+
+
+def _prefixed(roots: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    return ((f"frozen.{index - 1}" if index else "", root) for index, root in enumerate(roots))
 
 
 def refill(container: Any, members: Any) -> None:

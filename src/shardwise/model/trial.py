@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from shardwise._torch_compat import RunningNorm, storage_key
-from shardwise.model.snapshot import Snapshot
+from shardwise.model.snapshot import Snapshot, named_parameters
 from shardwise.model.writes import Target, Writes
 
 OUTSIDE = "a tensor outside the model"
@@ -19,8 +19,8 @@ class Trial:
 
     def __init__(self, roots: Sequence[nn.Module]) -> None:
         self.attributes = Snapshot(roots, with_hooks=True)
-        self._parameters = [each for root in roots for each in root.named_parameters()]
-        self.writes = Writes(parameter for _, parameter in self._parameters)
+        self._parameters = named_parameters(roots)
+        self.writes = Writes(self._parameters.values())
         self.outsiders: list[tuple[nn.Module, Snapshot]] = []
         """Modules of no root, such as a criterion, as they were before their first call."""
         self._known = {module for root in roots for module in root.modules()}
@@ -45,7 +45,7 @@ class Trial:
                 named.add(storage_key(tensor))
                 if not isinstance(module, RunningNorm) and self.writes.has_written(tensor):
                     found.setdefault(prefix + name, []).append(tensor)
-        for name, parameter in self._parameters:
+        for name, parameter in self._parameters.items():
             named.add(storage_key(parameter))
             if self.writes.has_written(parameter):
                 found.setdefault(name, []).append(parameter)
