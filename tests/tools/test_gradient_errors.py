@@ -3,7 +3,7 @@ from math import inf, nan
 import pytest
 import torch
 
-from shardwise.tools.verify import gradient_errors, tolerance_for
+from shardwise.tools.verify_errors import gradient_errors, tolerance_for
 
 
 def errors(found, reference):

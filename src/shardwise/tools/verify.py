@@ -1,80 +1,55 @@
-"""`verify`: comparing a layout's gradients with those of plain PyTorch on one device."""
+"""`verify`: comparing a layout's gradients and updates with those of plain PyTorch on one device."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from math import inf, isfinite, sqrt
+from functools import partial
+from math import isfinite
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shardwise._torch_compat import BatchNorm
 from shardwise.analysis.full_precision import exact_matmuls
-from shardwise.data.batch import count_rows, slice_rows
+from shardwise.data.batch import count_rows, slice_rows, to_device
+from shardwise.data.tree import map_tensors
 from shardwise.distributed.world import world
 from shardwise.errors import InputError, NoFitError
+from shardwise.model.optimizer import set_mode
 from shardwise.model.out_of_memory import is_out_of_memory
-from shardwise.model.patching import set_data
-from shardwise.model.rng import fixed_randomness, seed_everything
+from shardwise.model.patching import modes_kept
+from shardwise.model.probe import probing
+from shardwise.model.rng import fixed_randomness
 from shardwise.model.workload import Workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
+from shardwise.tools.reference import Reference, Run, Stage
 from shardwise.tools.script_profile import example_batch, workload_of
+from shardwise.tools.verify_errors import (
+    GradientError,
+    gradient_errors,
+    scalar_error,
+    tolerance_for,
+    update_errors,
+)
 from shardwise.trainer import Trainer
 
-Gradients = Mapping[str, Tensor | None]
-_FP16_LOSS_SCALE = 1024.0
+_FP16_ATTEMPTS = 17
+"""Enough for the loss scale to fall from its first value to 1."""
+_SPREAD_MARGIN = 3.0
 
 
-@dataclass(frozen=True)
-class GradientError:
-    """How far one parameter's gradient is from one device's."""
+class Difference(NamedTuple):
+    """How far an update, a loss or a norm is from one device's."""
 
-    name: str
     relative_error: float
-    """Infinite if only one side has a gradient, or if it is not finite."""
-    norm: float | None
-    reference_norm: float | None
+    limit: float
 
-
-def tolerance_for(dtype: torch.dtype) -> float:
-    """The largest relative error that counts as rounding, for arithmetic in `dtype`.
-
-    Rounding alone gives about 1e-6 in fp32, but a ReLU or a maximum that it tips over gives far more.
-    """
-    return max(1e-3, 16 * torch.finfo(dtype).eps)
-
-
-def gradient_errors(found: Gradients, reference: Gradients, dtype: torch.dtype) -> list[GradientError]:
-    """Each parameter's error, worst first.
-
-    A gradient that should be zero, such as that of a key's bias, is all rounding. So no error is taken
-    relative to less than a small fraction of the largest gradient, by root mean square.
-    """
-    sizes = [
-        _norm(each) / sqrt(each.numel()) for each in reference.values() if each is not None and each.numel()
-    ]
-    floor = max(sizes, default=0.0) * (0.05 if dtype.itemsize == 2 else 0.01)
-    errors = [_error(name, found.get(name), expected, floor) for name, expected in reference.items()]
-    return sorted(errors, key=lambda error: -error.relative_error)
-
-
-def _error(name: str, found: Tensor | None, expected: Tensor | None, floor: float) -> GradientError:
-    norm, reference_norm = (None if each is None else _norm(each) for each in (found, expected))
-    if found is None or expected is None or found.shape != expected.shape:
-        return GradientError(name, 0.0 if found is expected else inf, norm, reference_norm)
-    distance = _norm(_dense(found).to(expected.device) - _dense(expected))
-    scale = max(_norm(expected), floor * sqrt(expected.numel()), torch.finfo(torch.float32).tiny)
-    return GradientError(name, distance / scale if isfinite(distance) else inf, norm, reference_norm)
-
-
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient.to_dense().to(torch.promote_types(gradient.dtype, torch.float32))
-
-
-def _norm(gradient: Tensor) -> float:
-    return float(torch.linalg.vector_norm(_dense(gradient)))
+    @property
+    def is_mismatch(self) -> bool:
+        return self.relative_error > self.limit
 
 
 @dataclass(frozen=True)
@@ -83,93 +58,177 @@ class VerifyResult:
 
     plan: Plan
     errors: tuple[GradientError, ...]
-    """For every parameter, worst first."""
+    """For every parameter's first gradient, worst first."""
     tolerance: float
+    updates: dict[str, Difference]
+    """For each parameter and buffer that the steps changed."""
+    scalars: dict[str, Difference]
+    """For each step's loss and gradient norm, and the evaluation's loss."""
+    step_rows: tuple[int, ...]
     notes: tuple[str, ...]
 
     @property
     def mismatches(self) -> int:
+        """Among the first gradients."""
         return sum(error.relative_error > self.tolerance for error in self.errors)
+
+    @property
+    def is_same(self) -> bool:
+        differences = (*self.updates.values(), *self.scalars.values())
+        return not self.mismatches and not any(each.is_mismatch for each in differences)
 
 
 def verify(
-    arguments: TrainerArguments, *, precision: Precision | None = None, rows: int | None = None
+    arguments: TrainerArguments,
+    *,
+    precision: Precision | None = None,
+    rows: int | None = None,
+    steps: int = 4,
 ) -> Iterator[VerifyResult]:
-    """Compares the gradients on the example's first `rows` rows. All ranks call it, and get one result."""
+    """Trains on the example's first `rows` rows, both ways. All ranks call it, and get one result."""
     batch = example_batch(arguments)
     if rows is not None and rows < count_rows(batch):
         batch = slice_rows(batch, 0, rows)
     arguments = replace(arguments, precision=precision or arguments.precision)
+    arguments.check()
+    ranks, workload = world(arguments.timeout), workload_of(replace(arguments, example=batch))
     norms = [each for each in arguments.model.modules() if isinstance(each, BatchNorm)]
     notes = ["Dropout was off, and every row drew the same random numbers, on both sides."]
     if any(norm.training or norm.running_mean is None for norm in norms):
         notes.append("BatchNorm used running statistics. In training, it uses those of each device's rows.")
     for norm in norms:
         _give_running_statistics(norm, arguments.model)
+    with _explaining_out_of_memory():
+        stages, left_out = ranks.run_on_rank0("verify", partial(_stages, workload, steps, norms))
+    has_source = arguments.init_from is not None or any(x.is_meta for x in workload.model.parameters())
+    reference = Reference(workload, arguments, in_eval_mode=norms) if ranks.rank == 0 else None
 
     trainer = Trainer(**vars(arguments))  # Planned in training mode, so that the layout is that of a run.
+    if has_source:
+        start = trainer.state_dict(main_only=True)
+        if reference is not None:
+            reference.start = start
     for norm in norms:
         norm.eval()
     with fixed_randomness(), exact_matmuls():
-        found = trainer.gradients(batch)
+        found = _train(trainer, workload, stages)
     with _explaining_out_of_memory():
         trainer.close()
-    workload = workload_of(replace(arguments, example=batch))
-    dtype = _coarsest_dtype(workload)
+
+    def compare() -> VerifyResult:
+        assert reference is not None
+        with _explaining_out_of_memory():
+            return _compare(found, reference, stages, trainer.plan, (*notes, *left_out))
+
+    yield ranks.run_on_rank0("verify", compare)
+
+
+def _stages(workload: Workload, steps: int, norms: list[BatchNorm]) -> tuple[list[Stage], list[str]]:
+    """Steps on batches of uneven sizes with an evaluation midway, as far as the plain model takes them."""
+    total = count_rows(workload.example)
+    all_rows, fewest = Stage(0, total), min(total, 2)
+    cycle = [all_rows, Stage(min(1, total - fewest), total), Stage(0, max(fewest, total // 3)), all_rows]
+    notes = []
+    for index in (1, 2):
+        if why := _failure(workload, cycle[index], norms):
+            notes.append(f"No step took only {cycle[index].rows} rows: on one device, that gives {why}.")
+            cycle[index] = all_rows
+    stages = [cycle[step % len(cycle)] for step in range(steps)]
+    evaluation = cycle[1]._replace(trains=False)
+    if why := _failure(workload, evaluation, norms):
+        notes.append(f"There was no evaluation: on one device, the loss in eval mode gives {why}.")
+    else:
+        stages.insert((steps + 1) // 2, evaluation)
+    return stages, notes
+
+
+def _failure(workload: Workload, stage: Stage, norms: list[BatchNorm]) -> str | None:
+    """Why the plain model has no loss for a stage. Its rows may hold no label that counts, say."""
+    with probing(workload) as probe, probe.trial(), probe.materialized(workload.parameters):
+        with modes_kept(workload.model), torch.set_grad_enabled(stage.trains):
+            for module in norms if stage.trains else [workload.model]:
+                module.eval()
+            try:
+                loss, _ = workload.run(to_device(stage.batch(workload), workload.device))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                return f"{type(error).__name__} ({error})"
+        return None if loss.isfinite() else "a loss that is not finite"
+
+
+def _train(trainer: Trainer, workload: Workload, stages: list[Stage]) -> Run:
+    """The layout's side of `Reference.run`."""
+    gradients = trainer.gradients(map_tensors(Tensor.clone, workload.example))
+    scalars: dict[str, float] = {}
+    for stage, names in zip(stages, Stage.scalar_names(stages), strict=True):
+        set_mode(workload.optimizer, training=stage.trains)
+        if not stage.trains:
+            scalars[names[0]] = trainer.evaluate([stage.batch(workload)])["loss"]
+            continue
+        for _ in range(_FP16_ATTEMPTS if workload.policy.rules.scales_loss else 1):
+            if not (result := trainer.step(stage.batch(workload))).skipped:
+                break
+        scalars |= zip(names, (result.loss, result.grad_norm), strict=True)
+        if workload.unoptimized.stepped:  # The script's loop, which would clear them, does not run.
+            workload.model.zero_grad()
+    return Run(gradients, scalars, trainer.state_dict(main_only=True))
+
+
+def _compare(
+    found: Run, reference: Reference, stages: list[Stage], plan: Plan, notes: tuple[str, ...]
+) -> VerifyResult:
+    dtype, expected = _coarsest_dtype(reference.workload), reference.run(stages)
+    tolerance = tolerance_for(dtype)
+    limit = max(5e-3, 2 * tolerance)  # Each step builds on the rounding of those before it.
     if dtype.itemsize == 2:
-        notes.append("16-bit rounding hides small faults. For a sharper check, pass --precision fp32.")
+        notes += ("16-bit rounding hides small faults. For a sharper check, pass --precision fp32.",)
 
-    def compare_with_reference() -> list[GradientError]:
-        errors = gradient_errors(found, _reference(workload), dtype)
-        if errors[0].relative_error > tolerance_for(dtype):
-            _check_repeatable(workload, dtype)
-        return errors
-
-    errors = world().run_on_rank0("verify", compare_with_reference)
-    yield VerifyResult(
-        plan=trainer.plan, errors=tuple(errors), tolerance=tolerance_for(dtype), notes=tuple(notes)
-    )
-
-
-def _reference(workload: Workload, host_seed: int = 0) -> Gradients:
-    """One forward and one backward of the whole batch, on the plain model."""
-    policy, roots = workload.policy, nn.ModuleList([workload.model, *workload.frozen])
-    scale = _FP16_LOSS_SCALE if policy.rules.scales_loss else 1.0
-    with (
-        _explaining_out_of_memory(),
-        workload.training_setup(),
-        policy.casts([roots]),
-        fixed_randomness(),
-        exact_matmuls(),
-    ):
-        roots.zero_grad()
-        for parameter in roots.parameters():
-            set_data(parameter, parameter.data.to(policy.compute_dtype(parameter)))
-        roots.to(workload.device)
-        seed_everything(workload.device, host_seed, even_if_fixed=True)
-        loss, _ = workload.run(workload.sample(count_rows(workload.example)))
-        (loss * scale).backward()
-    gradients: dict[str, Tensor | None] = {}
-    for name, parameter in workload.parameters.items():
-        gradients[name] = None if parameter.grad is None else parameter.grad.to_dense().cpu() / scale
-        if parameter.grad is not None and not isfinite(
-            parameter.grad.to_dense().abs().sum(dtype=torch.float64)
-        ):
-            raise InputError(
-                f"On one device, the gradient of {name} is not finite, so there is nothing to compare with. "
-                "Give an example that the model trains on."
-            )
-    return gradients
-
-
-def _check_repeatable(workload: Workload, dtype: torch.dtype) -> None:
-    worst = gradient_errors(_reference(workload), _reference(workload, host_seed=1), dtype)[0]
-    if worst.relative_error > tolerance_for(dtype):
-        raise InputError(
-            f"Two runs on one device give different gradients for {worst.name}, so a layout cannot be "
-            "checked against them. The loss or the model draws from numpy or `random` (SpecAugment does), or "
-            "keeps state between calls. Turn that off, or call model.eval(), while you verify."
+    def differences(run: Run, spread: VerifyResult | None = None) -> VerifyResult:
+        updates = update_errors(run.state, expected.state, reference.start, dtype)
+        scalars = {name: scalar_error(run.scalars[name], x) for name, x in expected.scalars.items()}
+        return VerifyResult(
+            plan=plan,
+            errors=tuple(gradient_errors(run.gradients, expected.gradients, dtype)),
+            tolerance=tolerance,
+            updates=_with_limits(updates, limit, spread.updates if spread else {}),
+            scalars=_with_limits(scalars, limit, spread.scalars if spread else {}),
+            step_rows=tuple(stage.rows for stage in stages if stage.trains),
+            notes=notes,
         )
+
+    result = differences(found)
+    if result.is_same:
+        return result if result.updates else replace(result, notes=(*notes, "No step changed a parameter."))
+    if not differences(reference.run(stages, host_seed=1)).is_same:
+        raise InputError(
+            "Two runs on one device give different gradients or updates, so a layout cannot be checked "
+            "against them. The loss or the model draws from numpy or `random` (SpecAugment does), or keeps "
+            "state outside its modules. Turn that off, or call model.eval(), while you verify."
+        )
+    if result.mismatches:
+        return result
+    # The first gradients differ only by rounding. How far does rounding of that size move this optimizer?
+    rounding = {
+        name: (ours - theirs).abs()
+        for name, theirs in expected.gradients.items()
+        if (ours := found.gradients[name]) is not None and theirs is not None
+    }
+    widened = differences(found, differences(reference.run(stages, noise=rounding)))
+    if widened.is_same:
+        note = (
+            f"Some updates are off by over {limit:.2g}, but rounding the gradients otherwise moves them as "
+            "far on one device. Adam does that to a gradient near zero."
+        )
+        return replace(widened, notes=(*notes, note))
+    return widened
+
+
+def _with_limits(
+    errors: dict[str, float], limit: float, spread: dict[str, Difference]
+) -> dict[str, Difference]:
+    extra = {name: x.relative_error for name, x in spread.items() if isfinite(x.relative_error)}
+    return {name: Difference(x, limit + _SPREAD_MARGIN * extra.get(name, 0)) for name, x in errors.items()}
 
 
 def _give_running_statistics(norm: BatchNorm, model: nn.Module) -> None:
