@@ -5,6 +5,7 @@ import torch
 
 from shardwise.model.workload import Workload
 from shardwise.profiling.update import OptimizerProfiler
+from tests.optimizers import Lookahead
 from tests.profiling import jobs
 
 
@@ -49,6 +50,13 @@ def test_a_default_gives_way_to_the_users_choice():
     assert update_of(torch.optim.RMSprop, foreach=True).cost().updates_all_at_once
     assert not update_of(partial(torch.optim.AdamW, foreach=False), foreach=True).cost().updates_all_at_once
     assert update_of(partial(torch.optim.AdamW, fused=True), foreach=True).cost().scratch_ratio == 0
+
+
+def test_a_wrapper_is_priced_with_the_state_of_the_optimizer_inside_it():
+    inner = []
+    update = update_of(lambda weights: inner.append(torch.optim.AdamW(weights)) or Lookahead(inner[0]))
+    assert update.cost().state_ratio == pytest.approx(3, abs=0.05)
+    assert not inner[0].state
 
 
 def test_an_optimizer_that_cannot_be_tried_is_priced_as_adamw_and_says_so():

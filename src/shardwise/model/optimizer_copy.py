@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise._torch_compat import drop_optimizer_hooks
-from shardwise.model.optimizer import optimizers_in, state_device
+from shardwise.model.optimizer import optimizers_in, set_mode, state_device
 
 T = TypeVar("T")
 _SMALL_SIDE = 8
@@ -111,4 +111,5 @@ def fresh_twin(optimizer: Optimizer, groups: Sequence[tuple[int, dict[str, Any]]
                 for parameter in group["params"]:
                     step = torch.zeros((), device=state_device(group, "step", parameter))
                     each.state[parameter] = {"step": step, "sum": torch.full_like(parameter, start)}
+    set_mode(twin, training=True)
     return twin

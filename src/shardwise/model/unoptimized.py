@@ -1,6 +1,7 @@
 """Parameters that require a gradient and are not in the trainer's optimizer, and who would read it."""
 
 import gc
+from itertools import compress
 from typing import NamedTuple, Self, TypeVar
 
 from torch import nn
@@ -41,4 +42,8 @@ class Unoptimized(NamedTuple):
 
 def live_objects(kind: type[T]) -> list[T]:
     """All that the process holds. Nothing else leads to the script's other optimizers and tensors."""
-    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
+    kinds = [kind]
+    for each in kinds:
+        kinds += type.__subclasses__(each)
+    objects = gc.get_objects()  # There may be millions, so the loop over them runs in C.
+    return list(compress(objects, map(set(kinds).__contains__, map(type, objects))))

@@ -20,6 +20,7 @@ from shardwise.profiling.memory_tracker import MemoryTracker, OperatorObserver, 
 from shardwise.spec.profile import OptimizerCost
 
 _SAMPLES = 4
+_TIMED_STEPS = 3
 _SMALL_SIDE = 64
 _TINY_PARAMETERS = 16
 
@@ -47,7 +48,9 @@ class OptimizerProfiler:
         self._samples = [trained[bisect_left(ends, at)] for at in quantiles]
         self.note: str | None = None
         try:
-            self._twin(self._small_shapes()).step()
+            twin = self._twin(self._small_shapes())
+            for _ in range(1 + _TIMED_STEPS):  # A wrapper may miss its state only after a few.
+                twin.step()
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -93,7 +96,7 @@ class OptimizerProfiler:
 
     def _step_seconds(self, twin: Optimizer) -> float:
         twin.step()
-        return median(seconds_of(twin.step, self._device) for _ in range(3))
+        return median(seconds_of(twin.step, self._device) for _ in range(_TIMED_STEPS))
 
     def _small_shapes(self) -> list[tuple[int, ...]]:
         return [(2,) * len(shape) for _, shape, _ in self._samples]

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise._torch_compat import DispatchMode, written_arguments
 from shardwise.analysis.update import operators
-from shardwise.data.tree import leaves, tensors_in
+from shardwise.data.tree import leaves
 from shardwise.model.optimizer import optimized, optimizers_in, states_in
 from shardwise.spec.layout import axes_except
 
@@ -150,7 +150,7 @@ class UpdateWatch:
 
     def _check(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """Reports what one call of an operator needs, and returns the owner of its inputs."""
-        inputs = [(tensor, self._owner(tensor)) for tensor in tensors_in((args, kwargs))]
+        inputs = [(tensor, self._owner(tensor)) for tensor in _tensors((*args, *kwargs.values()))]
         owners = {owner for _, owner in inputs if owner is not None}
         name = operators.base_name(func)
         if any(tensor in self._others for tensor, _ in inputs):
@@ -173,10 +173,10 @@ class UpdateWatch:
     def _spread(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], made: Any, owner: Tensor
     ) -> None:
-        written = tensors_in(written_arguments(func, args, kwargs))
+        written = _tensors(written_arguments(func, args, kwargs))
         if not self._parameter_views.isdisjoint(written):
             self.written.add(owner)
-        for tensor in (*tensors_in(made), *written):
+        for tensor in (*_tensors([made]), *written):
             if func.is_view and args[0] in self._by_tensor:
                 self._by_tensor[tensor] = owner
                 if args[0] in self._parameter_views:
@@ -265,6 +265,17 @@ class _Shape(tuple[int, ...]):
     def _opened(self) -> torch.Size:
         self._found(Need.WHOLE_TENSOR, "it reads the size")
         return torch.Size(list(super().__iter__()))
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    """Among an operator's arguments or results. It runs often, and they are nested once at most."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += (each for each in value if isinstance(each, Tensor))
+    return found
 
 
 def _by_index(args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Sequence[Any], dict[str, Any]]]:
