@@ -74,6 +74,8 @@ class UpdateWatch:
         self._by_tensor: dict[Tensor, Tensor] = {}
         """Those of parameters, gradients, state and their views, which may share a bucket's storage."""
         self._parameter_views: set[Tensor] = set()
+        self._lines = WeakIdKeyDictionary()
+        """For each vector of `_lined_up`, the owners of its elements."""
         self._visits: list[Tensor] | None = None
         """The owners that were worked on since Python first read a value in this step."""
         self.written: set[Tensor] = set()
@@ -99,6 +101,8 @@ class UpdateWatch:
             self._found(Need.WHOLE_MODEL, "it draws random numbers for one after another")
         if operators.takes_only_dtype(func):
             return func(*args, **kwargs)
+        if (lined_up := self._lined_up(func, args, kwargs)) is not None:
+            return self._on_lined_up(func, args, kwargs, lined_up)
         calls = _by_index(args, kwargs) if operators.works_on_lists(func) else [(args, kwargs)]
         owners = [self._check(func, *call) for call in calls]
         result = func(*args, **kwargs)
@@ -111,6 +115,8 @@ class UpdateWatch:
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Sees the uses of a tensor that no operator shows."""
         owner = self._owner(args[0]) if args and isinstance(args[0], Tensor) else None
+        if func in _VALUE_READS and args[0] in self._lines:
+            self._found(Need.WHOLE_MODEL, "it reads values of several at once")
         if owner is not None:
             if func in _SHAPE_READS and len(args) + len(kwargs) == 1:
                 is_watched = self._least <= Need.WHOLE_TENSOR
@@ -132,6 +138,34 @@ class UpdateWatch:
                 self._by_storage[_storage(result)] = shape.owner
             elif self._owner(result) is not shape.owner:
                 self._found(Need.WHOLE_TENSOR, "it reads the size")
+        return result
+
+    def _lined_up(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor] | None:
+        """The owner of each element, for a call on vectors that hold one number for each of some parameters.
+
+        A foreach LAMB stacks its norms, divides them all at once, and takes them apart again.
+        """
+        name, inputs = operators.base_name(func), _tensors((*args, *kwargs.values()))
+        if name == "stack" and not any(tensor.ndim for tensor in inputs):
+            owners = [owner for tensor in inputs if (owner := self._owner(tensor)) is not None]
+            return owners if len(owners) == len(inputs) else None
+        lines = [self._lines[tensor] for tensor in inputs if tensor in self._lines] if self._lines else []
+        if not lines:
+            return None
+        is_aligned = len({tuple(map(id, line)) for line in lines}) == 1
+        is_alone = all(self._owner(tensor) is None for tensor in inputs)
+        is_apart = name in ("unbind", "select") or operators.takes_only_shape(func)
+        if not (is_aligned and is_alone and (is_apart or operators.is_pointwise(func))):
+            self._found(Need.WHOLE_MODEL, f"{name} combines two of them")
+        return lines[0]
+
+    def _on_lined_up(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], line: list[Tensor]) -> Any:
+        self._found(Need.WHOLE_TENSOR, "it stacks a number for each")
+        name, result = operators.base_name(func), func(*args, **kwargs)
+        if name in ("unbind", "select"):
+            self._by_tensor |= zip(result, line, strict=True) if name == "unbind" else {result: line[args[2]]}
+        else:
+            self._lines.update(dict.fromkeys(_tensors([result]), line))
         return result
 
     def _mark_owners(self) -> None:
