@@ -50,6 +50,8 @@ COLLATORS = {
         "files": tuple(map(str, rows)),
     },
     "packed patches": patches,
+    "time first": lambda rows: (images(rows).transpose(0, 1), torch.tensor(rows)),
+    "time first throughout": lambda rows: (images(rows).transpose(0, 1), images(rows).movedim(2, 0)),
     "a list of views": lambda rows: [[images(rows), -images(rows)], torch.tensor(rows)],
     "settings": lambda rows: {"x": images(rows), "scales": [0.5, 1.0, 2.0], "shared": torch.ones(1, 5)},
 }
@@ -95,12 +97,12 @@ def test_three_images_are_not_taken_for_their_channels():
 @pytest.mark.parametrize(
     ("batch", "why"),
     [
-        ({"x": torch.ones(6, 4, 2), "y": torch.zeros(4)}, r"batch\['x'\] has 6, batch\['y'\] has 4"),
+        ({"x": torch.ones(6, 3, 2), "y": torch.zeros(4)}, r"batch\['x'\] has 6, batch\['y'\] has 4"),
         ((torch.ones(8, 2), torch.arange(5)), r"batch\[0\] has 8, batch\[1\] has 5"),
         ((torch.ones(4, 2), torch.eye(4).to_sparse()), r"batch\[1\] is a sparse"),
         (object(), "holds no tensor or list"),
     ],
-    ids=["time first", "positions", "sparse", "an object"],
+    ids=["unrelated lengths", "positions", "sparse", "an object"],
 )
 def test_a_batch_that_does_not_show_its_rows_is_one_row(batch, why):
     (batch_format,) = batch_formats(batch)

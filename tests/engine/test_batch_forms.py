@@ -55,6 +55,23 @@ def time_first_loss(model, batch):
     return F.cross_entropy(model(batch[0])[-1], batch[1])
 
 
+def boxes(rows):
+    index = torch.arange(2 * rows - 1) // 2
+    return torch.randn(rows, WIDTH), torch.cat([index[:, None], torch.randn(len(index), 4)], 1)
+
+
+def boxes_loss(model, batch):
+    return F.mse_loss(model(batch[0])[batch[1][:, 0].long()], batch[1][:, 1:])
+
+
+def with_prototypes(rows):
+    return torch.randn(5, WIDTH), torch.randn(rows, WIDTH)
+
+
+def prototypes_loss(model, batch):
+    return (model(batch[0]) @ model(batch[1]).T).square().mean()
+
+
 def graph(nodes):
     return torch.randn(nodes, WIDTH), torch.rand(nodes, nodes)
 
@@ -83,15 +100,23 @@ def start(case, layout, rows=7):
 @pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["dp=2", "fsdp=2", "pp=2,microbatches=2"])
 @pytest.mark.parametrize(
-    "job", [(detection, detection_loss), (with_settings, settings_loss)], ids=["detection", "settings"]
+    "job",
+    [
+        (detection, detection_loss),
+        (with_settings, settings_loss),
+        (time_first, time_first_loss),
+        (boxes, boxes_loss),
+    ],
+    ids=["detection", "settings", "time first", "boxes"],
 )
-def test_lists_are_split_as_in_the_example(ranks, layout, job):
+def test_batches_are_split_as_in_the_example(ranks, layout, job):
     ranks(2, check_parity, case_of(*job), layout, rows=(7, 3, 1, 6))
 
 
 WHOLE_JOBS = {
     "packed": (packed, packed_loss, 7),
     "time first": (time_first, time_first_loss, 7),
+    "prototypes": (with_prototypes, prototypes_loss, 7),
     "as many steps as rows": (time_first, time_first_loss, 5),
     "a square adjacency": (graph, graph_loss, 7),
 }
@@ -111,9 +136,8 @@ def test_any_batch_works_where_it_is_not_split(ranks, layout, name):
         on_device = to_device(batch, shardwise.device())
         with start(case, layout_text, rows) as trainer:
             assert trainer.evaluate([batch])["loss"] == pytest.approx(loss(plain, on_device).item(), rel=1e-5)
-            if name != "packed" or layout == "single":
-                found = trainer.predict(batch, lambda model, each: model(each[0]))
-                torch.testing.assert_close(found, plain(on_device[0]).detach().cpu())
+            found = trainer.predict(batch, lambda model, each: model(each[0]))
+            torch.testing.assert_close(found, plain(on_device[0]).detach().cpu())
 
     ranks(2, use)
 
@@ -121,7 +145,7 @@ def test_any_batch_works_where_it_is_not_split(ranks, layout, name):
 def test_a_batch_that_cannot_be_split_says_why(ranks):
     def refuse():
         with pytest.raises(LayoutError, match=r"batch\[0\] has 5, batch\[1\] has 7. To split it.* Use "):
-            start(case_of(time_first, time_first_loss)(), "dp=2")
+            start(case_of(with_prototypes, prototypes_loss)(), "dp=2")
         with pytest.raises(LayoutError, match=r"fails on some rows of the example \(RuntimeError"):
             start(case_of(graph, graph_loss)(), "single,microbatches=2")
         with start(case_of(graph, graph_loss)(), "auto") as trainer:
@@ -131,28 +155,52 @@ def test_a_batch_that_cannot_be_split_says_why(ranks):
     ranks(2, refuse)
 
 
-@pytest.mark.parametrize(("name", "rows"), [("packed", 7), ("time first", 1), ("a square adjacency", 1)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("packed", 7), ("time first", 7), ("prototypes", 1), ("a square adjacency", 1)]
+)
 def test_such_batches_can_be_planned_for_other_hardware(name, rows):
     case = case_of(*WHOLE_JOBS[name][:2])()
     profile = shardwise.profile(case.model, sgd(case.model), case.loss, case.batch(7, 0))
     assert (profile.example_rows, "dp" in profile.refusals) == (rows, rows == 1)
 
 
-def test_a_loader_may_collate_batches_that_cannot_be_split(ranks):
-    def collate(rows):
-        return torch.stack([x for x, _ in rows], 1), torch.stack([y for _, y in rows])
+def chosen_above_rejected(pairs):
+    return torch.stack([pair[side] for side in (0, 1) for pair in pairs])
 
+
+def preference_loss(model, batch):
+    scores = model(batch)[:, 0]
+    return -F.logsigmoid(scores - scores.roll(len(scores) // 2, 0))[: (len(scores) + 1) // 2].mean()
+
+
+def steps_first(rows):
+    return torch.stack(rows, 1)
+
+
+def running_loss(model, batch):
+    return model(batch.cumsum(0)).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("collate", "loss", "layout"),
+    [
+        (chosen_above_rejected, preference_loss, "dp=2"),
+        (steps_first, running_loss, "fsdp=2"),
+        (lambda rows: (rows[0][:5], torch.cat(rows)), prototypes_loss, "auto"),
+    ],
+    ids=["preferences", "time first", "opaque"],
+)
+def test_a_loader_collates_the_whole_batch_where_shares_would_not_join_into_it(ranks, collate, loss, layout):
     def train():
-        case = case_of(time_first, time_first_loss)()
-        inputs, labels = case.batch(11, 0)
-        loader = shardwise.Loader(list(zip(inputs.unbind(1), labels, strict=True)), 6, collate_fn=collate)
-        plain = copy.deepcopy(case.model).to(shardwise.device())
+        model = case_of(None, loss)().model
+        loader = shardwise.Loader(list(torch.randn(11, 6, WIDTH)), 4, collate_fn=collate)
+        plain = copy.deepcopy(model).to(shardwise.device())
         optimizer = sgd(plain)
-        expected = [plain_step(plain, optimizer, case.loss, batch, None)[0] for batch in loader]
-        with shardwise.Trainer(case.model, sgd(case.model), case.loss, loader) as trainer:
-            assert [trainer.step(x).loss for x in trainer.batches(loader)] == pytest.approx(
-                expected, rel=1e-5
-            )
+        expected = [plain_step(plain, optimizer, loss, batch, None)[0] for batch in loader]
+        with shardwise.Trainer(model, sgd(model), loss, loader, layout=layout) as trainer:
+            found = [trainer.step(batch).loss for batch in trainer.batches(loader)]
+            assert found == pytest.approx(expected, rel=1e-5)
+            assert trainer.evaluate(loader) == pytest.approx(trainer.evaluate(list(loader)), rel=1e-6)
 
     ranks(2, train)
 

@@ -140,6 +140,9 @@ def _select(batch: Any, batch_format: BatchFormat, rows: int, spans: Sequence[ra
         raise InputError(f"This batch cannot be split: {why}.")
     fields = list(batch_format.fields(batch, rows))
     changes = {each.path: _take(each.value, spans) for each in fields if each.kind in ("rows", "items")}
+    for each in fields:
+        if each.kind == "time first":  # A copy, since models call `view` on what they are given.
+            changes[each.path] = _take(each.value.transpose(0, 1), spans).transpose(0, 1).contiguous()
     packed = [each for each in fields if each.kind == "packed"]
     return with_members(batch, changes | _take_packed(batch, batch_format, packed, spans))
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -25,8 +26,8 @@ class Field(NamedTuple):
 
     path: Path
     value: Any
-    kind: Literal["rows", "items", "packed", "shared", "unknown"]
-    """It slices by rows, is a list with one item a row, has a `Packing`, is passed whole, or fits nothing."""
+    kind: Literal["rows", "time first", "items", "packed", "shared", "unknown"]
+    """It has rows along dimension 0 or 1, or as a list's items, or by a `Packing`. Or it is passed whole."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class BatchFormat:
     packed: Mapping[Path, Packing] = field(default_factory=dict)
     shared: frozenset[Path] = frozenset()
     """The fields that have one entry for all rows, and so are no row of a batch of one."""
+    time_first: frozenset[Path] = frozenset()
+    """The tensors whose rows lie along dimension 1."""
     refusal: str | None = None
     """Why batches are opaque: each then counts as one row, and is never split."""
 
@@ -50,13 +53,16 @@ class BatchFormat:
         values = {path: member_at(batch, path) for path in self.with_rows}
         tensors = [len(x) for path, x in values.items() if path not in self.lists and _has_dimension(x)]
         lists = [len(x) for path, x in values.items() if path in self.lists and _is_list(x)]
-        lengths = tensors or lists
+        by_time = [x.shape[1] for path in self.time_first if _has_columns(x := member_at(batch, path))]
+        lengths = tensors or lists or by_time
         return next((length for length in lengths if length > 1), max(lengths, default=None))
 
     def fields(self, node: Any, rows: int, path: Path = ()) -> Iterator[Field]:
         """The fields of a batch of `rows` rows. Those that the example lacked go by their length."""
         if path in self.packed and isinstance(node, Tensor) and _has_dimension(node):
             yield Field(path, node, "packed")
+        elif path in self.time_first and _has_columns(node):
+            yield Field(path, node, "time first" if node.shape[1] == rows else "unknown")
         elif _has_dimension(node):
             is_shared = len(node) == 1 and (rows != 1 or path in self.shared)
             yield Field(path, node, "shared" if is_shared else "rows" if len(node) == rows else "unknown")
@@ -83,6 +89,8 @@ class BatchFormat:
                         f"{_name(packing.key)} does not divide the {len(each.value)} entries of "
                         f"{_name(each.path)} among the batch's {rows} rows, as it did in the example"
                     )
+            if each.kind == "unknown" and each.path in self.time_first and _has_columns(each.value):
+                return f"{_name(each.path)} has {each.value.shape[1]} rows along dimension 1, and not {rows}"
         if unknown := [each for each in fields if each.kind == "unknown"]:
             return _disagreement([*[each for each in fields if each.kind in ("rows", "items")][:1], *unknown])
         return None
@@ -95,7 +103,7 @@ class BatchFormat:
 
 
 def batch_formats(example: Any) -> list[BatchFormat]:
-    """The ways to read the example as rows, the likeliest first. If there is none, one that is opaque."""
+    """The ways to read the example as rows, the likeliest first. If lengths disagree, the last is opaque."""
     fields = list(BatchFormat().fields(example, rows=-1))
     lists = {each.path: each.value for each in fields if _is_list(each.value)}
     sized = [each for each in fields if _has_dimension(each.value)]
@@ -106,7 +114,7 @@ def batch_formats(example: Any) -> list[BatchFormat]:
     ranked = [
         (0 if any(len(each.value) == rows for each in in_no_list) else 2, reading)
         for rows in dict.fromkeys(len(each.value) for each in sized)
-        if (reading := _reading(example, rows, {}))
+        if (reading := _reading(example, rows, BatchFormat()))
     ] or [
         (0, reading)
         for rows in dict.fromkeys(len(each.value) for each in in_no_list)
@@ -118,7 +126,7 @@ def batch_formats(example: Any) -> list[BatchFormat]:
         inner = {path: True for path in alike if path}
         roots = [{(): True}] if () in alike and _is_per_row_root(example) else []
         for marked in filter(None, [inner, *roots]):
-            if reading := _reading(example, rows, marked):
+            if reading := _reading(example, rows, BatchFormat(lists=marked)):
                 items = [lists[path] for path in reading.with_rows if path in lists]
                 ranked.append((1 if _are_plainly_rows(items) else 3, reading))
     readings: list[BatchFormat] = []
@@ -128,7 +136,8 @@ def batch_formats(example: Any) -> list[BatchFormat]:
         return readings[:_MOST_READINGS]
     with_lengths = [each for each in fields if each.kind == "unknown"]
     nothing = f"the batch ({type(example).__name__}) holds no tensor or list with one entry a row"
-    return [opaque(_disagreement(with_lengths) if with_lengths else nothing)]
+    whole = opaque(_disagreement(with_lengths) if with_lengths else nothing)
+    return [*islice(_time_first_readings(example, in_no_list), 1), whole]
 
 
 def opaque(why: str) -> BatchFormat:
@@ -140,19 +149,26 @@ def slices_itself(node: Any) -> bool:
     return is_dataclass and hasattr(node, "__len__") and hasattr(node, "__getitem__")
 
 
-def _reading(
-    example: Any, rows: int, lists: dict[Path, bool], packed: dict[Path, Packing] | None = None
-) -> BatchFormat | None:
-    """The format under which the example has `rows` rows, if that explains every field."""
+def _reading(example: Any, rows: int, given: BatchFormat) -> BatchFormat | None:
+    """`given`, completed so that the example has `rows` rows. None unless that explains every field."""
     fields = []
-    for each in BatchFormat(lists=lists, packed=packed or {}).fields(example, rows):
+    for each in given.fields(example, rows):
         if each.kind == "unknown":
             return None
         fields.append(each)
     with_rows = [each.path for kind in ("rows", "items") for each in fields if each.kind == kind]
     lists = {each.path: each.kind == "items" for each in fields if _is_list(each.value)}
     shared = frozenset(each.path for each in fields if each.kind == "shared" and each.path not in lists)
-    return BatchFormat(tuple(with_rows), lists, packed or {}, shared) if with_rows else None
+    has_rows = with_rows or given.time_first
+    return replace(given, with_rows=tuple(with_rows), lists=lists, shared=shared) if has_rows else None
+
+
+def _time_first_readings(example: Any, fields: list[Field]) -> Iterator[BatchFormat]:
+    tensors = {each.path: each.value for each in fields if _has_columns(each.value)}
+    for rows in dict.fromkeys(tensor.shape[1] for tensor in tensors.values()):
+        paths = frozenset(path for path, x in tensors.items() if len(x) != rows and x.shape[1] == rows)
+        if rows > 1 and paths and (reading := _reading(example, rows, BatchFormat(time_first=paths))):
+            yield reading
 
 
 def _packed_reading(example: Any, rows: int) -> BatchFormat | None:
@@ -165,7 +181,7 @@ def _packed_reading(example: Any, rows: int) -> BatchFormat | None:
         if (packing := find_packing(tensors, rows, entries)) is None:
             return None
         packed |= {path: packing for path, tensor in tensors.items() if len(tensor) == entries}
-    return _reading(example, rows, {}, packed)
+    return _reading(example, rows, BatchFormat(packed=packed))
 
 
 def _is_per_row_root(batch: Any) -> bool:
@@ -217,6 +233,10 @@ def _has_dimension(node: Any) -> bool:
     if isinstance(node, Tensor):
         return node.ndim > 0 and node.layout == torch.strided and not node.is_nested
     return node.ndim > 0 if isinstance(node, np.ndarray) else slices_itself(node)
+
+
+def _has_columns(node: Any) -> bool:
+    return isinstance(node, Tensor) and _has_dimension(node) and node.ndim > 1
 
 
 def _is_0_dim(leaf: Any) -> bool:

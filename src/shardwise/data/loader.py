@@ -24,6 +24,8 @@ class Share:
     """Equal on all ranks for the same global batch."""
     mark_trained: Callable[[], None] = field(repr=False)
     """Moves the loader's position past this batch. Shares that are only read leave it where it is."""
+    is_whole: bool = False
+    """`batch` is the global batch, and every rank has read it."""
 
 
 class Loader:
@@ -83,13 +85,20 @@ class Loader:
             self.position.record_direct_yield(epoch, number)
             yield read.batch
 
-    def shares(self, replica: int, split: Callable[[int], list[int]]) -> Iterator[Share]:
+    def shares(
+        self, replica: int, split: Callable[[int], list[int]], *, will_be_joined: bool = False
+    ) -> Iterator[Share]:
         """One replica's share of each batch that is left in the epoch.
 
         `split(rows)` gives each replica's row count. A `replica` outside that list reads no rows.
+        Only torch's own collation is known to give shares that join into the batch. Another may pad, sort
+        or stack rows otherwise, so if they `will_be_joined`, each share is the whole batch.
         """
+        is_whole = will_be_joined and self._config.collate is not default_collate
 
         def select(rows: int) -> slice:
+            if is_whole:
+                return _all_rows(rows)
             counts = split(rows)
             start = sum(counts[:replica])
             return slice(start, start + counts[replica]) if 0 <= replica < len(counts) else slice(0, 0)
@@ -102,6 +111,7 @@ class Loader:
                 rows_by_replica=tuple(split(read.rows)),
                 token=token,
                 mark_trained=mark_trained,
+                is_whole=is_whole,
             )
 
     def example(self) -> Any:

@@ -73,9 +73,10 @@ class BatchSplitter:
         self._min_rows = min_rows
         self._split = lru_cache(partial(_split, shares=context.plan.shares, min_rows=min_rows))
 
-    def shares(self, loader: Loader) -> Iterator[Share]:
+    def shares(self, loader: Loader, *, will_be_joined: bool) -> Iterator[Share]:
         replica = -1 if self._context.is_idle else self._context.replica
-        return loader.shares(replica, lambda rows: list(self._split(rows)))
+        will_be_joined = will_be_joined and self._context.layout.replicas > 1
+        return loader.shares(replica, lambda rows: list(self._split(rows)), will_be_joined=will_be_joined)
 
     def take(
         self, label: str, batch: Any, *, local: bool, setting: Callable[[], Hashable], defer: bool = False
@@ -85,6 +86,8 @@ class BatchSplitter:
         `setting` gives what else must be the same on all ranks. What it raises is raised on all.
         With `defer` it does not wait for the device, and the caller must `confirm` the result.
         """
+        if isinstance(batch, Share) and batch.is_whole:
+            batch, local = batch.batch, False
         return self._agree(label, batch, lambda: self._summarise(batch, local, setting(), defer), None)[0]
 
     def take_and_run(
@@ -188,6 +191,12 @@ class BatchSplitter:
         context = self._context
         if mine.summary.kind == "global" or context.layout.replicas == 1:
             return None
+        if mine.summary.kind == "share" and mine.summary.rows != sum(mine.rows_by_replica):
+            raise InputError(
+                "The loss has begun to need the whole batch, and the replicas' shares do not join into it: "
+                f"collate_fn made {sum(mine.rows_by_replica)} rows of {mine.summary.rows}. Iterate the "
+                "loader itself, in place of trainer.batches(loader)."
+            )
         rows, is_first = (
             mine.rows_by_replica[context.replica],
             not context.is_idle and not context.rank_in_replica,
@@ -208,6 +217,8 @@ class BatchSplitter:
 
     def parts_of(self, batch: Any, parts: int) -> list[int]:
         """As `even_parts`, with a single part for a batch that cannot be split."""
+        if self._format.packed or self._format.time_first:  # Results in such a form could not be joined.
+            parts = min(parts, self._context.layout.microbatches)
         can_split = parts > 1 and not why_unsplittable(batch, self._format)
         return self.even_parts(count_rows(batch, self._format), parts if can_split else 1)
 

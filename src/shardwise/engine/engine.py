@@ -35,6 +35,7 @@ from shardwise.parallel.apply import StateSource, apply_plan
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.ddp import LocalGradients
 from shardwise.parallel.full_tensor import ShardedTensors
+from shardwise.spec.batch_route import WHOLE_ROUTES
 
 _NOTHING_COUNTS = "the batch holds nothing that counts, as when every label is ignored"
 
@@ -195,7 +196,7 @@ class Engine:
             self.progress.adjust_scale(overflowed=True)
 
     def batches(self, loader: Loader) -> Iterator[Share]:
-        return self._splitter.shares(loader)
+        return self._splitter.shares(loader, will_be_joined=self._paths.route in WHOLE_ROUTES)
 
     def evaluate(self, batches: Iterable[Any], metrics: OfBatch | None) -> dict[str, float]:
         return self._inference.evaluate(batches, metrics)
