@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -20,6 +20,7 @@ __all__ = ["BatchNorm", "RunningNorm"]
 
 MODULE_CALL = "_call_impl"
 """The method that runs a module's hooks and its `forward`."""
+TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
 
 class DispatchMode(TorchDispatchMode):
@@ -414,3 +415,11 @@ def drop_optimizer_hooks(optimizer: torch.optim.Optimizer) -> None:
     for name in vars(optimizer):
         if name.startswith("_optimizer_") and name.endswith("_hooks"):
             setattr(optimizer, name, {})
+
+
+def without_storage(subclass: type[TensorT], like: torch.Tensor) -> TensorT:
+    """A tensor with no elements behind its shape. Every operator goes to the class's `__torch_dispatch__`."""
+    made: TensorT = torch.Tensor._make_wrapper_subclass(
+        subclass, like.shape, dtype=like.dtype, device=like.device
+    )
+    return made

@@ -69,6 +69,19 @@ class Assigns(optim.SGD):
             weight.data = weight.data - weight.grad
 
 
+class StackedNorms(optim.SGD):
+    def __init__(self, parameters, combine):
+        super().__init__(parameters)
+        self.combine = combine
+
+    def step(self):
+        gradients = [weight.grad for weight in self.param_groups[0]["params"]]
+        norms = self.combine(torch.stack([gradient.norm() for gradient in gradients]))
+        for gradient, norm in zip(gradients, norms.unbind(), strict=True):
+            gradient.div_(norm)
+        super().step()
+
+
 class OwnList(optim.SGD):
     def __init__(self, parameters):
         super().__init__(parameters)
@@ -86,6 +99,8 @@ class OwnList(optim.SGD):
         (lambda x: Both(optim.AdamW(x[:3], fused=True), optim.SGD(x[3:], momentum=0.9)), set()),
         (lambda x: Both(optim.Muon(x[::2]), optim.SGD(x[1::2])), MATRIX),
         (lambda x: Lookahead(GlobalRate(x, after=2)), MODEL),
+        (lambda x: StackedNorms(x, lambda norms: norms.clamp(min=1e9)), MATRIX),
+        (lambda x: StackedNorms(x, lambda norms: norms.clamp(min=1e9) + norms.max()), MODEL),
         (RateByPlace, MODEL),
         (Assigns, FLAT),
         (OwnList, MATRIX),

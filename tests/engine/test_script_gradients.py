@@ -104,6 +104,8 @@ def test_a_gradient_that_the_script_cannot_have_is_refused(ranks, clip_norm):
             trainer.update()
             late = optim.SGD(job.model[-1].parameters())
             with pytest.raises(InputError, match=r"Add (it|the parameter) to the optimizer"):
+                job.model[-1].weight.grad.data.norm()
+            with pytest.raises(InputError):
                 late.step()
             late.zero_grad(set_to_none=False)
             assert not trainer.step(job.batches[1]).skipped

@@ -3,15 +3,15 @@
 As on one device, each update adds to their `.grad`, and the script clears it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from math import isclose, sqrt
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
-from shardwise._torch_compat import norms, scale_all
+from shardwise._torch_compat import norms, scale_all, without_storage
+from shardwise.analysis.update.operators import base_name, works_on_lists
 from shardwise.data.tree import tensors_in
 from shardwise.errors import InputError
 from shardwise.parallel.apply import ParallelModel
@@ -44,7 +44,7 @@ class ScriptGradients:
                 f"The gradient of a parameter outside the trainer's optimizer was used, and {how} the model "
                 "does not hold it. Add the parameter to the optimizer, or use only dp, without masters."
             )
-        self._unread = {
+        self._unread: dict[Tensor, Tensor] = {
             parameter: _Withheld.of(parameter, _UNREAD.format(name), None)
             for name, parameter in parameters.by_name.items()
             if name in unread
@@ -138,20 +138,26 @@ class _Withheld(Tensor):
 
     @classmethod
     def of(cls, tensor: Tensor, why: str, earlier: Tensor | None) -> Self:
-        self = torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape).as_subclass(cls)
+        self = without_storage(cls, tensor)
         self.why, self.earlier = why, earlier
         return self
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if func is Tensor.zero_:
-            args[0].earlier = None
-            return args[0]
-        if func.__name__ in ("__get__", "detach", "requires_grad_"):  # As `zero_grad` goes about it.
-            found = super().__torch_function__(func, types, args, kwargs)
-            return args[0] if isinstance(found, Tensor) else found
-        withheld = (each for each in tensors_in((args, kwargs)) if isinstance(each, cls))
-        raise InputError(next(withheld).why)
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        withheld = [each for each in tensors_in((args, kwargs)) if isinstance(each, cls)]
+        if base_name(func) == "detach":
+            return cls.of(withheld[0], withheld[0].why, withheld[0].earlier)
+        if base_name(func) != "zero":
+            raise InputError(withheld[0].why)
+        for each in tensors_in(args):
+            if isinstance(each, cls):
+                each.earlier = None
+            else:
+                each.zero_()
+        return None if works_on_lists(func) else args[0]
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"<{self.why}>"
 
 
 def _values_of(gradient: Tensor | None) -> Tensor | None:

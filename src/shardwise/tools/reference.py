@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.analysis.full_precision import exact_matmuls
-from shardwise.data.batch import count_rows, slice_rows, to_device
+from shardwise.data.batch import slice_rows, to_device
 from shardwise.data.tree import map_tensors
 from shardwise.errors import InputError
 from shardwise.model.optimizer import is_per_element, scalar_state_keys, set_mode, state_device, states_in
@@ -39,8 +39,9 @@ class Stage(NamedTuple):
 
     def batch(self, workload: Workload) -> Any:
         """A copy, which the loss may write to."""
-        example = workload.example
-        rows = example if self.rows == count_rows(example) else slice_rows(example, self.start, self.stop)
+        rows = workload.example
+        if self.rows < workload.example_rows:
+            rows = slice_rows(rows, self.start, self.stop, workload.batch_format)
         return map_tensors(Tensor.clone, rows)
 
     @staticmethod

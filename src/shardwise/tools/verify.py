@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from shardwise._torch_compat import BatchNorm
 from shardwise.analysis.full_precision import exact_matmuls
-from shardwise.data.batch import count_rows, slice_rows, to_device
+from shardwise.data.batch import to_device
 from shardwise.data.tree import map_tensors
 from shardwise.distributed.world import world
 from shardwise.errors import InputError, NoFitError
@@ -26,7 +26,7 @@ from shardwise.setup.arguments import TrainerArguments
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
 from shardwise.tools.reference import Reference, Run, Stage
-from shardwise.tools.script_profile import example_batch, workload_of
+from shardwise.tools.script_profile import workload_of
 from shardwise.tools.verify_errors import (
     GradientError,
     gradient_errors,
@@ -86,12 +86,11 @@ def verify(
     steps: int = 4,
 ) -> Iterator[VerifyResult]:
     """Trains on the example's first `rows` rows, both ways. All ranks call it, and get one result."""
-    batch = example_batch(arguments)
-    if rows is not None and rows < count_rows(batch):
-        batch = slice_rows(batch, 0, rows)
     arguments = replace(arguments, precision=precision or arguments.precision)
     arguments.check()
-    ranks, workload = world(arguments.timeout), workload_of(replace(arguments, example=batch))
+    ranks, workload = world(arguments.timeout), workload_of(arguments)
+    if rows is not None and rows < workload.example_rows:
+        workload = replace(workload, example=Stage(0, rows).batch(workload))
     norms = [each for each in arguments.model.modules() if isinstance(each, BatchNorm)]
     notes = ["Dropout was off, and every row drew the same random numbers, on both sides."]
     if any(norm.training or norm.running_mean is None for norm in norms):
@@ -125,7 +124,7 @@ def verify(
 
 def _stages(workload: Workload, steps: int, norms: list[BatchNorm]) -> tuple[list[Stage], list[str]]:
     """Steps on batches of uneven sizes with an evaluation midway, as far as the plain model takes them."""
-    total = count_rows(workload.example)
+    total = workload.example_rows
     all_rows, fewest = Stage(0, total), min(total, 2)
     cycle = [all_rows, Stage(min(1, total - fewest), total), Stage(0, max(fewest, total // 3)), all_rows]
     notes = []

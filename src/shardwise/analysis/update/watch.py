@@ -149,7 +149,7 @@ class UpdateWatch:
         if name == "stack" and not any(tensor.ndim for tensor in inputs):
             owners = [owner for tensor in inputs if (owner := self._owner(tensor)) is not None]
             return owners if len(owners) == len(inputs) else None
-        lines = [self._lines[tensor] for tensor in inputs if tensor in self._lines] if self._lines else []
+        lines: list[list[Tensor]] = [self._lines[x] for x in inputs if self._lines and x in self._lines]
         if not lines:
             return None
         is_aligned = len({tuple(map(id, line)) for line in lines}) == 1
