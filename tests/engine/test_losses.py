@@ -1,7 +1,6 @@
 """How the losses of slices add up, for the ways in which people write a loss and lay out a batch."""
 
 import warnings
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -9,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import shardwise
-from shardwise.errors import InputError, LayoutError
+from shardwise.errors import InputError
 from tests.awkward import CLASSES, Stack, case, sequences, token_loss
 from tests.parity import check_parity, sgd
 
@@ -100,13 +99,8 @@ def test_a_count_can_be_given(ranks, layout):
     ranks(2, check, layout, masked_by_hand, count=lambda batch: (batch["labels"] >= 0).sum())
 
 
-def test_a_loss_that_couples_rows_is_kept_whole(ranks):
-    def plan_and_refuse():
-        with pytest.raises(LayoutError, match="couples rows"):
-            check("dp=2", contrastive)
-        return check("auto", contrastive, rows=(7, 5))
-
-    assert "The batch is kept whole" in " ".join(ranks(2, plan_and_refuse)[0])
+def test_the_plan_says_where_rows_meet(ranks):
+    assert "rows meet in matmul at test_losses.py" in " ".join(ranks(2, check, "dp=2", contrastive)[0])
 
 
 @pytest.mark.parametrize("loss", [distilled, mean_without_nan])
@@ -119,12 +113,11 @@ def test_a_masked_mean_is_recognised_in_an_example_with_no_padding(ranks, loss):
 
 
 @pytest.mark.parametrize("loss", [over_its_own_value, advantages_normalised, with_a_small_sum, warming_up])
-def test_coupling_that_leaves_the_losss_value_alone_is_found(ranks, loss):
-    with pytest.raises(LayoutError, match="couples rows"):
-        ranks(2, check, "dp=2", loss)
+def test_coupling_that_leaves_the_losss_value_alone_is_exact(ranks, loss):
+    ranks(2, check, "dp=2", loss)
 
 
-def test_coupling_behind_a_gate_that_starts_at_zero_is_found(ranks):
+def test_coupling_behind_a_gate_that_starts_at_zero_is_exact(ranks):
     class Gated(Stack):
         def __init__(self):
             super().__init__()
@@ -133,14 +126,13 @@ def test_coupling_behind_a_gate_that_starts_at_zero_is_found(ranks):
         def body(self, x, other):
             return super().body(x + self.gate * x.mean(0), other)
 
-    with pytest.raises(LayoutError, match="couples rows"):
-        ranks(2, check_parity, lambda: case(Gated), "dp=2")
+    ranks(2, check_parity, lambda: case(Gated), "dp=2")
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("layout", SPLIT)
 @pytest.mark.parametrize("labelled_rows", [2, 7])
-def test_a_term_that_the_example_lacks_adds_up_or_stops_the_step(ranks, layout, labelled_rows):
+def test_a_term_that_the_example_lacks_is_exact(ranks, layout, labelled_rows):
     def batch(rows, step):
         return sequences(rows, step) | {"has_target": torch.arange(rows) < labelled_rows * (step > 0)}
 
@@ -150,9 +142,7 @@ def test_a_term_that_the_example_lacks_adds_up_or_stops_the_step(ranks, layout, 
             total = total + functional.mse_loss(logits[chosen], batch["other"][chosen][..., :CLASSES])
         return total
 
-    refused = pytest.raises(InputError, match="that it did not have on the example")
-    with refused if labelled_rows == 2 else nullcontext():
-        ranks(2, check, layout, loss, batch)
+    ranks(2, check, layout, loss, batch)
 
 
 def test_a_wrong_count_is_refused(ranks):

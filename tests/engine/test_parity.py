@@ -126,6 +126,7 @@ def test_each_rank_of_a_pipeline_holds_and_computes_only_its_part(ranks):
         case, ran = CASES["Llama"](), set()
         blocks, batch = case.model.model.layers, case.batch(4, 0)
         with shardwise.Trainer(case.model, sgd(case.model), case.loss, batch, layout="pp=3") as trainer:
+            trainer.step(batch)  # Analysing a path for the first time runs every block.
             for number, block in enumerate(blocks):
                 block.mlp.register_forward_hook(lambda *_, number=number: ran.add(number))
             trainer.step(batch)

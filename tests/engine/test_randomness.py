@@ -19,7 +19,7 @@ class Spy(nn.Linear):
     """Notes which of its inputs are zero."""
 
     def forward(self, x):
-        _seen.extend(tuple(row) for row in (x == 0).tolist())
+        _seen.extend(tuple(row) for row in (x == 0).int().tolist())
         return super().forward(x)
 
 

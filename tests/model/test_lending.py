@@ -103,10 +103,13 @@ def test_such_a_model_is_checked_with_empty_weights(ranks):
         with shardwise.empty_weights():
             model = Network()
         x = torch.randn(6, WIDTH)
-        with pytest.raises(shardwise.ShardwiseError, match="couples rows"):
-            shardwise.Trainer(model, sgd(model), lambda m, x: m(x).mean(0).square().sum(), x, layout="dp=2")
+        with shardwise.Trainer(model, sgd(model), mixing, x, layout="dp=2") as trainer:
+            return trainer.plan.notes
 
-    ranks(2, start)
+    def mixing(model, x):
+        return model(x).mean(0).square().sum()
+
+    assert "rows meet in square" in " ".join(ranks(2, start)[0])
 
 
 def test_such_a_model_is_evaluated_on_fetched_parameters(ranks):

@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 from shardwise.analysis.loss_terms import LossNormalization
 from shardwise.analysis.rows.follow import Follower, Path
+from shardwise.analysis.rows.labels import MOST_ROWS
 from shardwise.analysis.rows.loss import LossForm
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, in_mode, sites_of, with_splits
 from shardwise.analysis.slice_check import SliceCheck, check_slices
@@ -55,9 +56,12 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
     if not check.adds_up:
         why = "the loss of a batch is not the weighted mean of its slices' losses, for a reason outside torch"
         return _unfollowed(follower, why)
+    if not check.sites <= found.sites:  # A larger batch may take another path, which no slice would show.
+        rows = min(rows_to_check, MOST_ROWS // 2)
+        forms[0] = unless_out_of_memory(partial(follow_rows, follower, workload.example, rows)) or first
     found = _with_counts(found, check)
     # The model may not run in training mode at all.
-    found = reduce(RowAnalysis.merged, (RowAnalysis.of(x) for x in forms[1:] if x and x.sites), found)
+    found = reduce(RowAnalysis.merged, (RowAnalysis.of(x) for x in forms if x and x.sites), found)
     if found.mixing is None:
         return BatchAnalysis(found, min_rows=check.min_rows)
     split = unless_out_of_memory(partial(_with_splits, found, followers, forms))

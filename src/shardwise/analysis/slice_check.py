@@ -50,6 +50,8 @@ class SliceCheck:
     """Every term's count goes with the slice's weight, and all slices have the same terms."""
     items_per_row: float = 1.0
     min_rows: int = 1
+    sites: frozenset[Site] = frozenset()
+    """Of the largest batch that ran."""
 
 
 class _Slice(NamedTuple):
@@ -58,6 +60,7 @@ class _Slice(NamedTuple):
     loss: float
     counts: dict[Site, float]
     is_floored: bool
+    sites: frozenset[Site]
 
 
 def check_slices(probe: Probe, normalization: LossNormalization, rows: int) -> SliceCheck:
@@ -129,7 +132,12 @@ class _Checker:
             weights = [x.rows if count == "rows" else given_count(count, x.batch) for x in parts]
             adds_up_by_count = self._adds_up(whole, parts, weights)
         return SliceCheck(
-            adds_up, adds_up_by_count, is_proportional, sum(weights) / whole.rows or 1.0, min_rows
+            adds_up,
+            adds_up_by_count,
+            is_proportional,
+            sum(weights) / whole.rows or 1.0,
+            min_rows,
+            whole.sites,
         )
 
     def _adds_up(self, whole: _Slice, parts: list[_Slice], weights: Sequence[float] | None) -> bool:
@@ -182,4 +190,6 @@ class _Checker:
                 loss, _ = terms.run(partial(workload.run, copy))
             counts = {site: float(count) for site, count in terms.counts.items()}
             rows = count_rows(batch, workload.batch_format)
-            return _Slice(batch, rows, float(loss.detach()), counts, any(terms.floored))
+            return _Slice(
+                batch, rows, float(loss.detach()), counts, any(terms.floored), frozenset(terms.seen)
+            )

@@ -1,11 +1,13 @@
 """`Functions`: what operators alone do not show about rows: terms, reads by Python, norms and gradients."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from math import nan
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shardwise.analysis.rows.labels import (
@@ -18,6 +20,7 @@ from shardwise.analysis.rows.labels import (
     uniform,
     varying_dims,
 )
+from shardwise.analysis.rows.numbers import Read
 from shardwise.analysis.rows.operators import Operators
 from shardwise.analysis.rows.totals import Extreme, Total, combination, compares, quotient, reduction
 from shardwise.data.tree import tensors_in
@@ -25,6 +28,8 @@ from shardwise.integrations.transformers.models import is_library_code
 from shardwise.model.watch import DIVISIONS, Site, Watch
 
 _SCALAR_READS = frozenset({"__bool__", "item", "__int__", "__float__", "__index__"})
+_NUMBER_READS = frozenset({"item", "tolist", "__float__"})
+_MOST_NUMBERS = 4096
 _OTHER_READS = frozenset({"tolist", "numpy", "__array__", "data_ptr", "__dlpack__"})
 _LITERALS = frozenset({"tensor", "as_tensor", "new_tensor", "asarray"})
 _HOOKS = frozenset({"register_hook"})
@@ -55,7 +60,9 @@ class Functions(Watch):
         """The branches on rows' values that are the whole batch's if all slices take the same side."""
         self.splits_nothing = False
         """The loss takes a gradient that a slice has only a part of."""
-        self.is_in_backward = False
+        self.is_in_backward = self.has_read = False
+        self.reads: weakref.WeakSet[Read] = weakref.WeakSet()
+        """Those of which Python still holds a number."""
         self._before, self._branches, self._sync_batch_norm = before, branches, sync_batch_norm
         self._calls: Counter[Site] = Counter()
         self._last_branch: dict[Hashable, Site] = {}
@@ -72,6 +79,8 @@ class Functions(Watch):
             if self._before is None:
                 return self._record(key, func, args, kwargs)
             tensors = tensors_in((args, kwargs))
+            if name in _NUMBER_READS and self._is_followed_in_python(args[0]):
+                return self._read_numbers(site, func, args[0])
             if name in _SCALAR_READS:
                 return self._read_scalar(key, func, args[0])
             if special := self._special(key, args, kwargs, tensors):
@@ -109,6 +118,26 @@ class Functions(Watch):
         elif (site.function in DIVISIONS or compares(site)) and isinstance(args[-1], int | float):
             self.values[key] = args[-1]
         return result
+
+    def _is_followed_in_python(self, tensor: Tensor) -> bool:
+        """A truth value could be branched on unseen."""
+        is_number = tensor.dtype != torch.bool and not tensor.is_complex()
+        return self.labels.entry(tensor) is not None and is_number and tensor.numel() <= _MOST_NUMBERS
+
+    def _read_numbers(self, site: Site, func: Any, tensor: Tensor) -> Any:
+        self.operators.allows_reads = self.has_read = True
+        note = weakref.WeakMethod(self.operators.note)  # The number may outlive the analysis, in a log.
+
+        def on_decision() -> None:
+            if method := note():
+                method(f"Python decides by what {site} reads of the batch")
+
+        numbers = Read(on_decision, self.reads).disturbed(func(tensor))
+        # `float()` hands on only a plain number, whose comparisons go unseen.
+        if site.function == "__float__":
+            on_decision()
+            return float.__float__(numbers)
+        return numbers
 
     def _read_scalar(self, key: tuple[Site, int], func: Any, tensor: Tensor) -> Any:
         assert self._before is not None

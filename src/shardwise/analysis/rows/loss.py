@@ -18,6 +18,8 @@ from shardwise.data.tree import children, map_tensors, rebuild, tensor_paths, te
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.watch import Site
 
+_CARRIED = "the forward reads values that the last one kept of its batch"
+
 
 @dataclass(frozen=True)
 class LossForm:
@@ -105,12 +107,13 @@ def _carried(
         for name, tensor in (*root.named_buffers(), *root.named_parameters()):
             if functions.labels.entry(tensor):
                 return f"the forward keeps values of the batch in {name}"
-    if not (left := survivors(functions, batch)):
+    left = survivors(functions, batch)
+    if not left and not functions.has_read:
         return None
     for entry in left:
-        entry.is_mixed, entry.cause = True, "the forward reads values that the last one kept of its batch"
+        entry.is_mixed, entry.cause = True, _CARRIED
     again = follower.continued(baseline, functions)
-    return run(again)[0]
+    return run(again)[0] and _CARRIED
 
 
 def _with_spies(large: Any, small: Any, operators: Operators) -> Any:

@@ -131,7 +131,7 @@ class _Trial:
         with_rows = [(x, 0) for x, is_cut in zip(given, self._cut, strict=True) if is_cut]
         with follower.labelled(baseline, with_rows) as functions:
             rule = self._judge(functions, given, shapes)
-            if survivors(functions, given):
+            if survivors(functions, given) or functions.reads:
                 raise _Leak
         if rule is None:
             return None

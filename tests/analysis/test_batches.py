@@ -1,0 +1,202 @@
+"""Whether slices add up is read from the operators, whatever the values, the precision and the mode."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from shardwise.analysis.analyse import analyse
+from shardwise.errors import InputError, NoFitError
+from shardwise.model.workload import Workload
+
+
+def analysed(model, loss, example, precision="fp32", **options):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    workload = Workload.of(model, optimizer, loss, example, device=device, precision=precision, **options)
+    return analyse(workload, values=True)
+
+
+def mixing(*arguments, **options):
+    return analysed(*arguments, **options).batches.rows.mixing
+
+
+def network(*middle):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 16), *middle, nn.Tanh(), nn.Linear(16, 4))
+
+
+def rowwise(model, x):
+    return model(x).float().square().mean()
+
+
+def coupled(model, x):
+    y = model(x).float()
+    return y.square().mean() + 0 * y.mean(0).square().sum()
+
+
+def rows_of(y):
+    return torch.arange(len(y), device=y.device)
+
+
+def with_backward(change):
+    class Function(torch.autograd.Function):
+        forward = staticmethod(lambda _, y: y.clone())
+        backward = staticmethod(lambda _, gradient: change(gradient))
+
+    return lambda y: Function.apply(y).mean()
+
+
+def hooked(y):
+    y.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return y.mean()
+
+
+def logged(y):
+    term = y.square().mean()
+    return term + y.mean(), {"term": 100 * term.item(), "first": y.sum(1).tolist()[0]}
+
+
+ADDING_UP = {
+    "a mean": (lambda y: y.mean(0).sum() / 3 + 1, "terms"),
+    "a sum": (lambda y: y.sum() / 20, "sum"),
+    "a sum and a mean": (lambda y: y.mean() + 0 * y.sum(), "each"),
+    "a sum over the rows": (lambda y: y.sum() / len(y), "terms"),
+    "a guarded count": (lambda y: y.sum() / torch.ones_like(y).sum().clamp(min=1), "terms"),
+    "each row's own entry": (lambda y: y[rows_of(y), y.argmax(1)].mean(), "terms"),
+    "two views in one call": (lambda y: torch.mul(*torch.cat([y, 2 * y]).tanh().chunk(2)).mean(), "terms"),
+    "time first": (lambda y: y.T.contiguous().softmax(0).flatten().square().mean(), "terms"),
+    "a write through a view": (lambda y: (y[:, 1:].add_(y[:, :1].clone()), y.mean())[1], "terms"),
+    "noise": (lambda y: (y * torch.rand(len(y), 1, device=y.device) * random.random()).mean(), "terms"),
+    "a linear backward": (with_backward(lambda gradient: -gradient), "terms"),
+    "logging": (logged, "terms"),
+}
+MIXING = {
+    "a root of a mean": lambda y: y.square().mean().sqrt(),
+    "the rows' number": lambda y: (y / len(y)).sum(),
+    "the rows' number as a tensor": lambda y: y.mean() * torch.tensor(len(y)),
+    "a count of ones": lambda y: y.mean() * torch.ones(len(y), device=y.device).sum(),
+    "a row's position": lambda y: (y.sum(1) * rows_of(y)).mean(),
+    "positions from numpy": lambda y: (y.sum(1) * torch.from_numpy(np.arange(len(y))).to(y)).mean(),
+    "the first rows": lambda y: y[:16].mean(),
+    "a shift by many rows": lambda y: (y * y.roll(8, 0)).mean(),
+    "pairs of rows": lambda y: y.view(-1, 2, 4).prod(1).mean(),
+    "an index from the data": lambda y: (y * y[(y[:, 0] * 0).long() + y.argmax(1) * 0]).mean(),
+    "a permutation": lambda y: (y * y[torch.randperm(len(y))]).mean(),
+    "rows of a bank": lambda y: torch.cat([y, y.new_ones(4, 4)]).mean(),
+    "a smoothed count": lambda y: y.sum() / (torch.ones_like(y).sum() + 1),
+    "an unknown operator": lambda y: torch.linalg.svdvals(y).sum(),
+    "a number that comes back": lambda y: y.mean() / math.sqrt(1 + y.square().mean().item()),
+    "a number that decides": lambda y: y.mean() * (2 if y.mean().item() > 1e9 else 1),
+    "a backward that mixes": with_backward(lambda gradient: gradient - gradient.mean(0)),
+    "a backward that clips": with_backward(lambda gradient: gradient.clamp(-5, 5)),
+    "a hook": hooked,
+}
+
+
+@pytest.mark.parametrize("name", ADDING_UP)
+def test_sums_and_means_over_rows_add_up(name):
+    of_output, by = ADDING_UP[name]
+    rows = analysed(network(), lambda model, x: of_output(model(x)), torch.randn(8, 8)).batches.rows
+    assert (rows.mixing, rows.normalization.by) == (None, by)
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_mixing_is_found_in_an_example_of_zeros(name):
+    assert mixing(network(), lambda model, x: MIXING[name](model(x)), torch.zeros(8, 8)).where != "counts"
+
+
+@pytest.mark.parametrize("keep", [torch.Tensor.detach, torch.Tensor.item])
+def test_a_value_that_the_next_step_reads_mixes(keep):
+    def loss(model, x):
+        value = rowwise(model, x)
+        scaled = value / getattr(model, "last", 1.0)
+        model.last = keep(value)
+        return scaled
+
+    assert "the last one kept" in mixing(network(), loss, torch.randn(8, 8)).why
+
+
+@pytest.mark.parametrize("precision", ["bf16", "bf16-master", "bf16-true"])
+def test_the_precision_hides_nothing(precision):
+    x = torch.randn(6, 8).bfloat16()
+    assert mixing(network(), rowwise, x, precision) is None
+    assert mixing(network(), coupled, x, precision).where == "outputs"
+
+
+def test_a_kernel_that_refuses_fp32_is_checked_in_16_bits():
+    class Only16Bits(nn.Module):
+        def forward(self, x):
+            assert x.dtype == torch.bfloat16
+            return x
+
+    assert not analysed(network(Only16Bits()), rowwise, torch.randn(6, 8), "bf16").refusals
+
+
+def test_mixing_in_training_mode_is_found_in_a_model_that_is_in_eval_mode():
+    class Mixup(nn.Module):
+        told = True
+
+        def train(self, mode=True):
+            self.told = mode
+            return super().train(mode)
+
+        def forward(self, x):
+            assert self.told == self.training
+            return x + x.flip(0) if self.training else x
+
+    model = network(Mixup()).eval()
+    assert mixing(model, rowwise, torch.randn(6, 8)).where == "inside"
+    assert not model[1].told
+
+
+def test_a_loss_that_is_not_finite_is_an_error():
+    with pytest.raises(InputError, match="not finite"):
+        analysed(network(), lambda model, x: rowwise(model, x) * torch.nan, torch.randn(6, 8))
+
+
+def test_first_rows_that_give_nan_are_passed_over():
+    x = torch.randn(40, 8)
+    x[0] = torch.nan
+    assert not analysed(network(), rowwise, x).refusals
+
+
+def test_the_numbers_catch_what_the_operators_cannot_show():
+    def loss(model, x):
+        return rowwise(model, x) * (2 if len(x) > 6 else 1)
+
+    assert "not the weighted mean" in analysed(network(), loss, torch.randn(8, 8)).refusals["dp"]
+
+
+def test_a_given_count_splits_a_mixing_loss_with_a_warning():
+    batches = analysed(network(), coupled, torch.randn(6, 8), count="rows").batches
+    assert batches.rows.mixing is None
+    assert "may differ from one device's" in batches.warning
+
+
+def with_room_for(rows, loss):
+    def limited(model, x):
+        if len(x) > rows:
+            raise torch.OutOfMemoryError
+        return loss(model, x)
+
+    return limited
+
+
+def test_room_for_two_rows_is_enough():
+    assert not analysed(network(), with_room_for(2, rowwise), torch.randn(6, 8)).refusals
+    assert "rows meet" in analysed(network(), with_room_for(2, coupled), torch.randn(6, 8)).refusals["dp"]
+
+
+def test_with_room_for_one_row_the_batch_is_kept_whole():
+    assert "no room" in analysed(network(), with_room_for(1, rowwise), torch.randn(6, 8)).refusals["dp"]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16", "bf16-master", "bf16-true"])
+def test_bf16_is_advised_only_to_a_job_in_fp32(precision):
+    with pytest.raises(NoFitError, match="shorter rows") as caught:
+        analysed(network(), with_room_for(0, rowwise), torch.randn(6, 8), precision)
+    assert ("precision='bf16'" in str(caught.value)) == (precision == "fp32")
