@@ -39,7 +39,7 @@ class Trainer:
         model: Any module. The trainer owns it until `close`. Rank 0's parameters are the start.
         optimizer: Built on `model` as usual.
         loss: `loss(model, batch)` gives the scalar loss of a batch, or `(loss, {name: scalar})`.
-            It runs many times, so it must have no side effects.
+            It runs many times, so it must change nothing but modules and tensors.
         example: One global batch of the largest shape in training, or a `Loader`.
         layout: "auto", text such as "fsdp=4,tp=2", a `Plan`, or a plan file's path.
         count: `count(batch)` gives the items that the loss is a mean over, or "rows". Default: as observed.
