@@ -1,6 +1,5 @@
 """What set-up learns of how a job's batches can be split."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
@@ -48,9 +47,6 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
     check = SliceCheck()
     if not first.mixing or (workload.count is not None and first.sites):
         check = check_slices(probe, found.normalization, rows_to_check)
-    if check.min_rows == 1:
-        with suppress(Exception):  # Nothing can meet in a single row, whatever path it takes.
-            found = replace(found, sites=found.sites | sites_of(follower, workload.sample(1)))
     if workload.count is not None:
         return _by_given_count(probe, found, check)
     if not check.adds_up:

@@ -8,7 +8,7 @@ from typing import Any
 from shardwise.analysis.rows.follow import Follower, Path
 from shardwise.analysis.rows.labels import MOST_ROWS
 from shardwise.analysis.rows.loss import LossForm
-from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, with_splits
+from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, sites_of, with_splits
 from shardwise.analysis.tracer import forward_only
 from shardwise.data.batch import count_rows, slice_rows
 from shardwise.model.out_of_memory import unless_out_of_memory
@@ -54,6 +54,8 @@ def follow_again(workload: Workload, probe: Probe, new: NewPath) -> tuple[RowAna
             if form := unless_out_of_memory(partial(follow_rows, follower, batch, count)):
                 found = found.merged(RowAnalysis.of(form)) if found else RowAnalysis.of(form)
                 break
+        if found and rows == 1:  # Nothing can meet in a single row, whatever path it takes.
+            found = replace(found, sites=found.sites | sites_of(follower, batch))
         if found and form and (found.mixing or found.sites.issuperset(new.sites)):
             return found, form.splits_nothing
     why = f"{new.sites[0] if new.sites else 'the loss'} runs on a path that could not be followed"

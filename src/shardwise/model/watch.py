@@ -6,8 +6,8 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
 from shardwise.model.intercept import UnitCall
@@ -26,7 +26,7 @@ _NUMBERED |= {"binary_cross_entropy", "binary_cross_entropy_with_logits", "count
 DIVISIONS = frozenset({"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"})
 SPLIT = "*"
 """Starts the scope of a module that runs on a slice, while the code around it sees the whole batch."""
-_TORCH, _OURS, _END = 1, 2, 3
+_TORCH, _OURS = 1, 2
 
 
 class Site(NamedTuple):
@@ -104,57 +104,66 @@ class Watch(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling():
+        # This runs at every call of torch, so it only makes a key. `_site` works out the rest, once.
+        name, kwargs = func.__name__, kwargs or {}
+        if name in _FACTS or is_compiling():
             return func(*args, **kwargs)
-        name = func.__name__
-        if name in _FACTS or (stack := _stack(sys._getframe(1))) is None:
-            return func(*args, **kwargs)
-        options: Hashable = len(args) > 1 and type(args[1]) is int and args[1] == 0
+        key: list[Hashable] = [self._scope, name, len(args) > 1 and type(args[1]) is int and args[1] == 0]
         if kwargs:
-            options = options, *(_option(kwargs[key]) for key in _OPTIONS if key in kwargs)
-        occurrence = 0
-        if name in _NUMBERED or name in DIVISIONS or name.endswith("loss"):
-            key = self._scope, name, stack
-            occurrence = self._occurrences[key] = self._occurrences.get(key, 0) + 1
-        site = _new_site((self._scope, name, stack, options, occurrence))
+            key[2] = key[2], *[_option(kwargs[each]) for each in _OPTIONS if each in kwargs]
+        frame: FrameType | None = _caller(1)
+        while frame is not None and (code := frame.f_code) is not _SCOPED:
+            key += id(code), frame.f_lasti
+            frame = frame.f_back
+        site, is_numbered = _sites.get(tuple(key)) or _site(tuple(key), _caller(1))
+        if site is None:
+            return func(*args, **kwargs)
+        if is_numbered:
+            self._occurrences[site] = occurrence = self._occurrences.get(site, 0) + 1
+            site = site._replace(occurrence=occurrence)
         if self.guard and site not in self.guard.known:
             args, kwargs = self.guard(site, (args, kwargs), in_unit=self._in_unit)
         result = self.call(site, func, args, kwargs)
         if name == "__bool__":
             self.branches[site] = result
-        if not (args and type(args[0]) is Tensor and 0 in args[0].shape):
+        if not (args and type(args[0]) is Tensor and not args[0].numel()):
             self.seen[site] = None
         return result
 
 
-_new_site = Site._make
+_caller = sys._getframe
+_SCOPED = Watch.scoped.__code__
+_sites: dict[Hashable, tuple[Site | None, bool]] = {}
 _kinds: dict[int, tuple[Any, CodeType]] = {}
 """By the id of a code object, which is kept so that the id stays its own. Hashing one is slow."""
 
 
+def _site(key: tuple[Any, ...], frame: FrameType) -> tuple[Site | None, bool]:
+    """The site of a call, or None if shardwise made it, and whether its occurrences are counted."""
+    scope, name, options, *_ = key
+    stack = _stack(frame)
+    is_numbered = name in _NUMBERED or name in DIVISIONS or name.endswith("loss")
+    _sites[key] = None if stack is None else Site(scope, name, stack, options, 0), is_numbered
+    return _sites[key]
+
+
 def _stack(frame: FrameType | None) -> tuple[Any, ...] | None:
-    """`Site.stack`. None if shardwise itself made the call."""
     stack: tuple[Any, ...] = ()
-    is_torchs = False
-    while frame is not None:
+    is_torchs = is_ours = False
+    while frame is not None and frame.f_code is not _SCOPED:
         kind = (_kinds.get(id(frame.f_code)) or _classify(frame))[0]
         if type(kind) is tuple:
             stack += kind, frame.f_lineno
-        elif kind == _TORCH:
-            is_torchs = is_torchs or frame.f_code.co_name == "forward"
-        elif kind == _END or (kind == _OURS and not stack and not is_torchs):
-            return stack if stack or is_torchs else None
+        is_torchs |= kind == _TORCH and frame.f_code.co_name == "forward"
+        is_ours |= kind == _OURS and not stack and not is_torchs
         frame = frame.f_back
-    return stack
+    return stack if (stack or is_torchs) and not is_ours else None
 
 
 def _classify(frame: FrameType) -> tuple[Any, CodeType]:
     code, module = frame.f_code, frame.f_globals.get("__name__") or ""
     kind: Any = module, Path(code.co_filename).name
-    if code is Watch.scoped.__code__:
-        kind = _END
-    elif module.partition(".")[0] in ("torch", "contextlib") or code.co_name == "__torch_function__":
+    if module.partition(".")[0] in ("torch", "contextlib") or code.co_name == "__torch_function__":
         kind = _TORCH
     elif module.startswith("shardwise."):
         kind = _OURS

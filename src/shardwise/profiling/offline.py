@@ -29,8 +29,8 @@ from shardwise.spec.quantities import format_bytes
 
 _HOST = torch.device("cpu")
 _UNCHECKED = (
-    "The model was only counted. A Trainer also checks, on real values, that slices of a batch add up to "
-    "the whole, and keeps the batch whole if they do not."
+    "The model was only counted. A Trainer also follows the rows through the loss, and a loss that mixes "
+    "them costs more to split."
 )
 
 

@@ -27,7 +27,7 @@ def run_checked(functions: Functions, run: Callable[[], Any], arguments: Any) ->
     name = node.name().removesuffix("Backward")
     functions.is_in_backward = True
     try:
-        with torch.no_grad():
+        with torch.no_grad(), saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
             fault = _fault(functions, node, arguments[0], outputs)
     except Exception as error:
         if is_out_of_memory(error):
@@ -42,6 +42,13 @@ def run_checked(functions: Functions, run: Callable[[], Any], arguments: Any) ->
 
 def _fault(functions: Functions, node: Any, inputs: Any, outputs: Any) -> str | None:
     operators, labels = functions.operators, functions.labels
+
+    def backward(gradients: list[Tensor | None]) -> Any:
+        found = node.apply(*gradients)
+        while functions.with_gradients:
+            functions.with_gradients.pop().grad = None
+        return found
+
     if node.name().startswith("BackwardHook"):
         return "calls a module's hook, which must see the whole batch's gradient"
     with operators.muted():
@@ -52,13 +59,13 @@ def _fault(functions: Functions, node: Any, inputs: Any, outputs: Any) -> str | 
                 operators.label(gradient, labels.read(output) & ROWS)
         step = 2.0 ** (5 if any(x.dtype == torch.float16 for x in tensors_in(outputs)) else 20)
         small, large = (
-            tensors_in([node.apply(*(x if x is None else x * scale for x in gradients))])
+            tensors_in([backward([x if x is None else x * scale for x in gradients])])
             for scale in (1 / step, step)
         )
         is_linear = all(
             _is_close(x.float() * step, y.float() / step) for x, y in zip(small, large, strict=True)
         )
-    found = node.apply(*gradients)
+    found = backward(gradients)
     with operators.muted():
         for tensor, gradient in zip(inputs, found if isinstance(found, tuple) else (found,), strict=False):
             if isinstance(gradient, Tensor) and labels.entry(tensor):

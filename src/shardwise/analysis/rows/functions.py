@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from math import nan
 from typing import Any
 
@@ -37,10 +38,6 @@ _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
 
 
-class OwnBackward(Exception):
-    """An `autograd.Function` runs autograd in its backward, where rows cannot be followed."""
-
-
 class Functions(Watch):
     """Goes with `operators`. `before` is `values` of the run on half the rows, or None in that run."""
 
@@ -61,6 +58,8 @@ class Functions(Watch):
         self.splits_nothing = False
         """The loss takes a gradient that a slice has only a part of."""
         self.is_in_backward = self.has_read = False
+        self.with_gradients: list[Tensor] = []
+        """The leaves to which a backward within a backward has given one."""
         self.reads: weakref.WeakSet[Read] = weakref.WeakSet()
         """Those of which Python still holds a number."""
         self._before, self._branches, self._sync_batch_norm = before, branches, sync_batch_norm
@@ -70,8 +69,8 @@ class Functions(Watch):
     def call(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._calls[site] += 1
         name, key = site.function, (site, self._calls[site])
-        if self.is_in_backward and name in ("backward", "grad"):
-            raise OwnBackward
+        if self.is_in_backward and name == "backward":
+            return self._inner_backward(site, *args, **kwargs)
         if self.operators.is_muted:
             return func(*args, **kwargs)
         self.operators.begin(site, key)
@@ -260,6 +259,22 @@ class Functions(Watch):
         self._settle(site, result, reduction(site, kwargs))
         return result
 
+    def _inner_backward(self, site: Site, outputs: Any, gradient: Any = None, **options: Any) -> None:
+        """A reversible layer's backward. It gives no parameter a gradient."""
+        outputs, gradients = tensors_in([outputs]), options.get("grad_tensors", gradient)
+        leaves = [leaf for leaf in _leaves_below(outputs) if not isinstance(leaf, torch.nn.Parameter)]
+        run = partial(torch.autograd.grad, outputs, leaves, gradients, retain_graph=True, allow_unused=True)
+        if not leaves:
+            return
+        if self._before is None or self.operators.is_muted:
+            with self.operators.muted():
+                found = run()
+        else:
+            found = self._gradients(site, run, (outputs, leaves), {"grad_outputs": gradients})
+        for leaf, each in zip(leaves, found, strict=True):
+            leaf.grad = each if leaf.grad is None or each is None else leaf.grad + each
+            self.with_gradients.append(leaf)
+
     def _gradients(self, site: Site, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         """The gradient of a sum over rows, with respect to those rows, treats each of them alone."""
         with self.operators.muted():
@@ -276,6 +291,16 @@ class Functions(Watch):
                 why = cause or (f"rows meet in {site}" if is_whole else None)
                 self.operators.label(gradient, labels & ROWS, why)
         return result
+
+
+def _leaves_below(outputs: list[Tensor]) -> list[Tensor]:
+    nodes: dict[Any, None] = {}
+    pending = [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            pending += [below for below, _ in node.next_functions]
+    return [node.variable for node in nodes if hasattr(node, "variable")]
 
 
 def _is_pure_sum(total: Any) -> bool:
