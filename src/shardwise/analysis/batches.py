@@ -7,6 +7,7 @@ from shardwise.analysis.loss_terms import LossNormalization
 from shardwise.analysis.rows.follow import Follower, Path
 from shardwise.analysis.rows.labels import MOST_ROWS
 from shardwise.analysis.rows.loss import LossForm
+from shardwise.analysis.rows.totals import Total
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, in_mode, sites_of, with_splits
 from shardwise.analysis.slice_check import SliceCheck, check_slices
 from shardwise.analysis.tracer import forward_only
@@ -49,7 +50,10 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
         check = check_slices(probe, found.normalization, rows_to_check)
     if workload.count is not None:
         return _by_given_count(probe, found, check)
-    if not check.adds_up:
+    if not check.adds_up and found.agreed:
+        why = f"the slices of a batch take different sides of {min(map(str, found.agreed))}"
+        found = RowAnalysis.of(replace(first, mixing=why, total=Total(), sites=found.sites))
+    elif not check.adds_up:
         why = "the loss of a batch is not the weighted mean of its slices' losses, for a reason outside torch"
         return _unfollowed(follower, why)
     if not check.sites <= found.sites:  # A larger batch may take another path, which no slice would show.

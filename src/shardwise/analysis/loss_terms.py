@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.analysis.rows.totals import LOSSES, MEANS, Total
+from shardwise.analysis.rows.totals import CLAMPS, EPSILON, LOSSES, MEANS, Total
 from shardwise.model.watch import DIVISIONS, Site, Watch
 
 Count = Tensor | float
@@ -58,10 +58,14 @@ class Terms(Watch):
         """For each divisor that is kept from zero: whether that has changed this slice's term."""
         self._normalization, self._share = normalization, share
         self._items: list[tuple[Tensor, Count]] = []
+        self._unclamped: dict[Tensor, Tensor] = {}
 
     def call(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not site.occurrence:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
+            if site.function in CLAMPS and args and result.numel() == 1 and not result.requires_grad:
+                self._unclamped[result] = args[0]
+            return result
         if site in self._normalization.sums:
             self.sums.append(site)
             result = func(*args, **kwargs)
@@ -82,10 +86,7 @@ class Terms(Watch):
         result: Tensor
         if site.function in DIVISIONS:
             total, divisor = args
-            count: Count = torch.as_tensor(divisor).to(total.device, non_blocking=True).reshape(())
-            at_floor, is_zero = count <= self._normalization.means[site] * 1.001, (total.detach() == 0).all()
-            self.floored.append(at_floor & ~is_zero)
-            count = torch.where(at_floor & is_zero, 0, count)
+            count: Count = self._count_behind(total, divisor, self._normalization.means[site])
             result = func(total, divisor + (divisor == 0))
         else:
             count, result = _items(site.function, args, kwargs), func(*args, **kwargs)
@@ -101,6 +102,18 @@ class Terms(Watch):
         factor = count / (whole + (whole == 0)) / self._share.rows
         factor = factor.to(result.dtype) if isinstance(factor, Tensor) else factor
         return result.mul_(factor) if result is args[0] else result * factor
+
+    def _count_behind(self, total: Tensor, divisor: Any, floor: float) -> Tensor:
+        """What the divisor was before the loss kept it from zero."""
+        count = torch.as_tensor(self._unclamped.get(divisor, divisor))
+        count, has_total = count.to(total.device, non_blocking=True).reshape(()), (total.detach() != 0).any()
+        if divisor in self._unclamped:
+            self.floored.append((count < floor) & has_total)
+            return count
+        # A count at a clamp's floor may be that many items whose losses are zero, or none.
+        at_floor = count <= floor * 1.001
+        self.floored.append(at_floor & (has_total | (floor > EPSILON)))
+        return torch.where(at_floor & ~has_total, 0, count)
 
     def _note_items(self, site: Site, result: Tensor, args: Any, kwargs: dict[str, Any]) -> None:
         name = site.function

@@ -119,7 +119,7 @@ class _Checker:
         weights = [float(part.rows) for part in parts]
         if by == "terms":
             weights = [next(iter(part.counts.values()), 0.0) for part in parts]
-        is_proportional = not any(
+        is_proportional = any(weights) and not any(
             part.is_floored or part.counts.keys() != whole.counts.keys() for part in parts
         )
         is_proportional = is_proportional and all(

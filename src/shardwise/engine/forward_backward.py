@@ -35,6 +35,7 @@ from shardwise.parallel.routes.slices import count_before_forward, run_slices
 from shardwise.parallel.routes.task import Outcome, Task
 from shardwise.parallel.routes.whole_batch import run_cached_outputs, run_whole_batch, settle
 from shardwise.spec.batch_route import WHOLE_ROUTES
+from shardwise.spec.profile import Mixing
 from shardwise.spec.quantities import format_bytes
 from shardwise.whole_batch.rows import Rows
 
@@ -190,7 +191,7 @@ class ForwardBackward:
         splitter.confirm(label, mine, report.checksum_sum)
         self._has_run = True
         self._settle_kept(report)
-        while (report.has_new_path or report.totals.fault) and self._revise(label, report):
+        while (report.has_new_path or self._fault(report)) and self._revise(label, report):
             self._reducer.clear()
             with statistics_kept(self._workload.model):  # The first run has moved them.
                 report = self._run_on_all(label, mine, run_rank)
@@ -227,9 +228,16 @@ class ForwardBackward:
         with context.in_collectives():
             return context.world.all_reduce_object(label, run_rank(mine, shares), _Report.merged)
 
+    def _fault(self, report: _Report) -> Mixing | None:
+        totals = report.totals
+        if totals.fault or totals.count or not any(self._paths.rows.normalization.means.values()):
+            return totals.fault
+        # One device has a finite loss here, and makes an update.
+        return Mixing("counts", "a batch has no items where the loss keeps a divisor from zero")
+
     def _revise(self, label: str, report: _Report) -> bool:
         with self._ownership.inside():
-            has_changed = self._paths.revise(label, fault=report.totals.fault)
+            has_changed = self._paths.revise(label, fault=self._fault(report))
         self._split.cache_clear()
         return has_changed
 

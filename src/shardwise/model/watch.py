@@ -163,7 +163,7 @@ def _stack(frame: FrameType | None) -> tuple[Any, ...] | None:
 def _classify(frame: FrameType) -> tuple[Any, CodeType]:
     code, module = frame.f_code, frame.f_globals.get("__name__") or ""
     kind: Any = module, Path(code.co_filename).name
-    if module.partition(".")[0] in ("torch", "contextlib") or code.co_name == "__torch_function__":
+    if module.partition(".")[0] in ("torch", "contextlib") or code.co_name.startswith("__torch_"):
         kind = _TORCH
     elif module.startswith("shardwise."):
         kind = _OURS

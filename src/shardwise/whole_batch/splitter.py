@@ -69,6 +69,8 @@ class Splitter:
         self._workload, self._splits, self._exchange, self._seed = workload, splits, exchange, seed
         self._is_inside = self._in_function = self._in_open_unit = False
         self._unit_calls = 0
+        self._open = {x.scope for x in splits} - {site.scope for site, rule in splits.items() if rule}
+        """Modules that no form of call has split. A new form runs open too, with no analysis."""
 
     def run(self, batch: Any, run_unit: RunUnit) -> tuple[Tensor, dict[str, Tensor]]:
         """The whole batch's loss and metrics."""
@@ -127,7 +129,8 @@ class Splitter:
         if self._is_inside or self._in_function:
             return forward(*args, **kwargs)
         inputs, site = tensors_in((args, kwargs)), call_site(name, (args, kwargs))
-        if inputs and self._exchange.divide(max(len(x) if x.ndim else 0 for x in inputs), 1):
+        # A list with an entry for each row gives nearly every batch's call a form of its own.
+        if site.scope not in self._open and self._could_split(inputs):
             self.watch.seen[site] = None
         rule = self._splits.get(site)
         if rule is None or (sizes := self._sizes(inputs, rule)) is None:
@@ -149,6 +152,9 @@ class Splitter:
         for place in rule.writes:
             self._write_back(inputs[place], local[place], sizes, (self.calls, "input", place))
         return self._as_whole(result, site, rule, sizes, list(zip(local, inputs, strict=True)))
+
+    def _could_split(self, inputs: list[Tensor]) -> bool:
+        return bool(inputs and self._exchange.divide(max(len(x) if x.ndim else 0 for x in inputs), 1))
 
     def _sizes(self, inputs: list[Tensor], rule: SplitRule) -> Sizes | None:
         with_rows = [tensor for tensor, is_cut in zip(inputs, rule.cut, strict=True) if is_cut]

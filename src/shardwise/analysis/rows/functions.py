@@ -187,7 +187,9 @@ class Functions(Watch):
         divides = is_sum and site.function in DIVISIONS
         # The number is one of rows, or of their items.
         by_rows = is_sum and not isinstance(args[1], Tensor) and args[1] == 2 * self._before.get(key, nan)
-        operators.allows_numbers = by_rows
+        is_batchmean = kwargs.get("reduction") == "batchmean"
+        over_rows = is_batchmean and varying_dims(self.labels.read(tensors[0])) == [0]
+        operators.allows_numbers = by_rows or over_rows
         result = func(*args, **kwargs)
         if site.scope and _selects(site, tensors) and (guard := self._guard_of(site)):
             self.agreed.discard(guard)
@@ -197,6 +199,8 @@ class Functions(Watch):
         if not totals:
             # Each entry of a `nanmean` has a count of its own.
             total = None if site.function == "nanmean" and result.numel() > 1 else reduction(site, kwargs)
+            if is_batchmean and not over_rows:  # It divides by a constant, such as a length.
+                total = Total(sums=frozenset({site}))
         elif len(totals) == len(entries) and None not in totals.values():
             if by_rows and not divides:
                 total = Extreme() if args[0].numel() == 1 else None

@@ -1,5 +1,6 @@
 """Finding the largest modules that treat each row alone, for the whole-batch route to split."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -91,7 +92,9 @@ class SplitSearch:
         for cut in dict.fromkeys(each for each in (alike, matrices) if any(each)):
             trial = _Trial(self._follower, name, module, forward, arguments, cut)
             try:
-                if rule := trial.run(self._rows):
+                with warnings.catch_warnings(action="ignore"):  # They would be about made-up arguments.
+                    rule = trial.run(self._rows)
+                if rule:
                     self.sites |= trial.sites
                     return rule
             except Exception as error:  # It needs the whole batch. Any other fault recurs once it is open.

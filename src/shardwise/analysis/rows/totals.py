@@ -9,6 +9,7 @@ from shardwise.model.watch import DIVISIONS, Site
 
 SUMS = frozenset({"sum", "nansum", "count_nonzero"})
 MEANS = frozenset({"mean", "nanmean"})
+CLAMPS = frozenset({"clamp", "clamp_min", "clip"})
 LOSSES = frozenset(
     [
         "cross_entropy",
@@ -58,7 +59,7 @@ _ADDITIONS = frozenset({"add", "radd", "iadd", "sub", "rsub", "isub", "stack", "
 _SCALINGS = frozenset({"mul", "rmul", "imul", "neg", "sum", "mean"})
 _TESTS = frozenset({"isnan", "isinf", "isfinite"})
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne"})
-_EPSILON = 1e-5
+EPSILON = 1e-5
 """The most that may be added to a divisor, to keep it from zero, without changing the quotient."""
 
 
@@ -132,7 +133,7 @@ def combination(
         return None
     if name in _TESTS or (name in _COMPARISONS and is_alone and first.is_pure_sum and _is(other, 0)):
         return Extreme() if args[0].numel() == 1 else None
-    if name in ("clamp", "clamp_min", "clip") and is_first and first.is_pure_sum:
+    if name in CLAMPS and is_first and first.is_pure_sum:
         floor = kwargs.get("min", other)
         is_floor = isinstance(floor, int | float) and floor > 0 and len(args) + len(kwargs) == 2
         return replace(first, offset="clamped", floor=floor) if is_floor else None
@@ -141,7 +142,7 @@ def combination(
     if name not in _ADDITIONS:
         return None
     is_offset = any(each.offset != "none" for each in found) or not (other is None or _is(other, 0))
-    is_guard = is_alone and first.is_pure_sum and isinstance(other, float) and 0 < other <= _EPSILON
+    is_guard = is_alone and first.is_pure_sum and isinstance(other, float) and 0 < other <= EPSILON
     return Total(
         sums=frozenset().union(*(each.sums for each in found)),
         means=frozenset().union(*(each.means for each in found)),
