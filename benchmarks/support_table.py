@@ -19,11 +19,12 @@ os.environ["OMP_NUM_THREADS"] = "1"
 from peers_report import table  # noqa: E402
 
 from shardwise.errors import LayoutError  # noqa: E402
-from tests.architectures import ARCHITECTURES  # noqa: E402
+from tests.architectures import ARCHITECTURES, WHOLE_BATCH  # noqa: E402
 from tests.parity import check_parity  # noqa: E402
 from tests.rank_pool import Ranks  # noqa: E402
 from tests.tensor_models import splits_of  # noqa: E402
 
+CASES = ARCHITECTURES | WHOLE_BATCH
 LAYOUTS = {"dp": "dp=2", "fsdp": "fsdp=2", "pp": "pp=2,microbatches=3", "tp": "tp=2"}
 SAME, WRONG = "same result", "**wrong**"
 _TABLE = re.compile(r"^\| Architecture \|.*?\n(?!\|)", re.MULTILINE | re.DOTALL)
@@ -32,7 +33,7 @@ _ATTENTION = ("scaled_dot_product", "softmax")
 
 def cell(name: str, axis: str, layout: str) -> str:
     try:
-        check_parity(ARCHITECTURES[name], layout)
+        check_parity(CASES[name], layout)
     except LayoutError as error:
         if "microbatches" in layout:
             return cell(name, axis, layout.partition(",")[0]).replace(SAME, f"{SAME}, on whole batches")
@@ -42,7 +43,7 @@ def cell(name: str, axis: str, layout: str) -> str:
 
 def what_tp_leaves(name: str) -> str | None:
     """A split counts in full only if every rank runs its own share of the attention and of the MLP."""
-    case = ARCHITECTURES[name]()
+    case = CASES[name]()
     tp_plan = splits_of(case, 2)
     local = [pair for pair in tp_plan.pairs if pair.local and pair.rowwise]
     operators = (operator or "" for _, operator in tp_plan.divided_operators)
@@ -60,9 +61,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME")
     names, ranks, rows = parser.parse_args().names, Ranks(), []
-    if unknown := set(names) - set(ARCHITECTURES):
-        parser.error(f"{', '.join(unknown)} is not among {', '.join(ARCHITECTURES)}")
-    for name in names or ARCHITECTURES:
+    if unknown := set(names) - set(CASES):
+        parser.error(f"{', '.join(unknown)} is not among {', '.join(CASES)}")
+    for name in names or CASES:
         rows.append(row := [name])
         for axis, layout in LAYOUTS.items():
             try:

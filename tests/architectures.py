@@ -1,18 +1,20 @@
 """Many model families from tiny configurations, each with a loss and ragged batches.
 
-Every model is seeded, three blocks deep, in training mode and free of dropout. BatchNorm is in eval mode.
-transformers and diffusers are imported only when a model of theirs is built.
+Every model is seeded, three blocks deep, in training mode and free of dropout. BatchNorm is in eval mode,
+unless it is synchronised. transformers and diffusers are imported only when a model of theirs is built.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
+
+from tests.detector import TwoStageDetector
 
 VOCABULARY = 101  # A prime, so that no degree divides it.
 WIDTH = 32
@@ -32,6 +34,8 @@ class Case:
     loss: Callable[[nn.Module, Any], torch.Tensor]
     batch: Callable[[int, int], Batch]
     """`batch(rows, step)`. Lengths change with the step, and step 0 has the longest."""
+    options: dict[str, Any] = field(default_factory=dict)
+    """Further arguments of the `Trainer`."""
 
 
 def _generator(step):
@@ -79,6 +83,31 @@ def captioned_images(rows, step):
     return words | {"pixel_values": images(rows, step)["pixel_values"]}
 
 
+def _objects(rows, step):
+    """For each image, the classes of one to three objects, and their centres and sizes as fractions."""
+    generator = _generator(step + 500)
+    for count in torch.randint(1, 4, (rows,), generator=generator).tolist():
+        centres, sizes = torch.rand(2, count, 2, generator=generator)
+        yield torch.randint(CLASSES, (count,), generator=generator), 0.3 + 0.4 * centres, 0.2 + 0.3 * sizes
+
+
+def images_with_objects(rows, step):
+    pixels = images(rows, step, sides=(40, 32))["pixel_values"]
+    mask = torch.ones_like(pixels[:, 0], dtype=torch.long)
+    mask[1::2, :, -8:] = 0
+    labels = [{"class_labels": x, "boxes": torch.cat(box, 1)} for x, *box in _objects(rows, step)]
+    return {"pixel_values": pixels, "pixel_mask": mask, "labels": labels}
+
+
+def images_and_targets(rows, step):
+    """As torchvision's detectors take them: a tensor and a dict for each image."""
+    targets = (
+        {"labels": classes, "boxes": 32 * torch.cat([centres - sizes / 2, centres + sizes / 2], 1)}
+        for classes, centres, sizes in _objects(rows, step)
+    )
+    return tuple(images(rows, step, sides=(32,))["pixel_values"]), tuple(targets)
+
+
 def spectrograms(rows, step):
     features = torch.randn(rows, 8, 20, generator=_generator(step))
     return {"input_features": features, "labels": _targets(rows, step)}
@@ -111,6 +140,10 @@ def contrastive_loss(model, batch):
 
 def matching_loss(model, batch):
     return functional.softplus(-model(**batch).logits_per_text.diagonal()).mean()
+
+
+def detection_loss(model, batch):
+    return sum(model(*batch).values())
 
 
 def denoising_loss(model, batch):
@@ -201,6 +234,14 @@ def _case(build, loss, batch):
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.eval()
     return Case(model, loss, batch)
+
+
+def _with_batch_statistics(build, *, as_layers=False):
+    """BatchNorm trains, and is synchronised by the `Trainer`'s argument or by `nn.SyncBatchNorm` layers."""
+    case = build()
+    if as_layers:
+        case.model = nn.SyncBatchNorm.convert_sync_batchnorm(case.model)
+    return Case(case.model.train(), case.loss, case.batch, {} if as_layers else {"sync_batch_norm": True})
 
 
 def _without_dropout(config):
@@ -345,3 +386,32 @@ ARCHITECTURES: dict[str, Callable[[], Case]] = {
     "nn.Transformer": partial(_case, TorchTransformer, token_loss, text),
     "Hand-written GPT": partial(_case, HandWrittenDecoder, token_loss, text),
 }
+
+_BACKBONE = {"model_type": "resnet", "embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 2]}
+WHOLE_BATCH: dict[str, Callable[[], Case]] = {
+    "CLIP": ARCHITECTURES["CLIP"],
+    "SigLIP": _family(
+        "", captioned_images, {"text_config": _TEXT, "vision_config": _PATCHES}, "siglip", contrastive_loss
+    ),
+    "DETR": _family(
+        "ForObjectDetection",
+        images_with_objects,
+        {name: size for name, size in _TWO_STACKS.items() if "token" not in name and name != "vocab_size"},
+        "detr",
+        backbone_config=_BACKBONE | {"out_features": ["stage2"]},
+        num_queries=6,
+        num_labels=CLASSES,
+        auxiliary_loss=True,
+    ),
+    "Two-stage detector, with Faster R-CNN's losses": partial(
+        _case, partial(TwoStageDetector, WIDTH, CLASSES), detection_loss, images_and_targets
+    ),
+    "Mixtral, with its router loss": grouped_decoder(
+        "mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.1
+    ),
+    "ResNet, with `sync_batch_norm=True`": partial(_with_batch_statistics, ARCHITECTURES["ResNet"]),
+    "ResNet, with `nn.SyncBatchNorm`": partial(
+        _with_batch_statistics, ARCHITECTURES["ResNet"], as_layers=True
+    ),
+}
+"""Those whose rows meet, in the loss or in the model."""

@@ -73,6 +73,15 @@ def assert_close(found, expected, tolerance, what, noise=None):
     return error
 
 
+def plain_copy(model):
+    """For one process. `nn.SyncBatchNorm` would use the ranks' process group."""
+    plain = copy.deepcopy(model).to(shardwise.device())
+    for module in plain.modules():
+        if isinstance(module, torch.nn.SyncBatchNorm):
+            module.__class__ = torch.nn.BatchNorm2d
+    return plain
+
+
 def weights_of(model):
     return {name: weight.detach().cpu().clone() for name, weight in model.named_parameters()}
 
@@ -88,10 +97,10 @@ def check_parity(
     model = case.model.to(dtype) if dtype != torch.float32 else case.model
     batches = [case.batch(count, step) for step, count in enumerate(rows)]
     batches = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, batches)
-    plain, precision = copy.deepcopy(model).to(shardwise.device()), options.get("precision", "fp32")
+    plain, precision = plain_copy(model), options.get("precision", "fp32")
     plain = {"bf16-true": in_bf16, "bf16-master": torch.nn.Module.float}.get(precision, lambda x: x)(plain)
     plain_optimizer, start = optimizer(plain), weights_of(plain)
-    options = {"clip_norm": CLIP_NORM} | options
+    options = {"clip_norm": CLIP_NORM} | case.options | options
     trainer = shardwise.Trainer(model, optimizer(model), case.loss, batches[0], layout=layout, **options)
     with trainer:
         for step, batch in enumerate(batches):
