@@ -62,7 +62,7 @@ def resize_rows(batch: Any, rows: int, batch_format: BatchFormat | None = None) 
 def to_device(batch: Any, device: torch.device) -> Any:
     # A copy towards the host must be complete before anyone reads it.
     if isinstance(batch, Tensor | PackedSequence):  # The second keeps its batch sizes on the host.
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return batch.to(device, non_blocking=device.type == "cuda")  # type: ignore[arg-type]
     members = children(batch) or {}
     moved = {key: to_device(member, device) for key, member in members.items()}
     return batch if all(moved[key] is members[key] for key in members) else rebuild(batch, moved)
