@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 from shardwise.analysis.analyse import analyse
 from shardwise.errors import InputError, NoFitError
@@ -72,6 +73,10 @@ ADDING_UP = {
     "a write through a view": (lambda y: (y[:, 1:].add_(y[:, :1].clone()), y.mean())[1], "terms"),
     "noise": (lambda y: (y * torch.rand(len(y), 1, device=y.device) * random.random()).mean(), "terms"),
     "a linear backward": (with_backward(lambda gradient: -gradient), "terms"),
+    "distances to codes": (lambda y: torch.cdist(y, torch.eye(4, device=y.device)).amin(1).mean(), "terms"),
+    "a matrix for each row": (lambda y: torch.linalg.matrix_exp(y.view(-1, 2, 2)).mean(), "terms"),
+    "a bag": (lambda y: functional.embedding_bag(y.argsort(1), y.new_ones(4, 4)).mul(y).mean(), "terms"),
+    "a group norm": (lambda y: functional.group_norm(y, 1).mul(y).mean(), "terms"),
     "logging": (logged, "terms"),
 }
 MIXING = {
@@ -93,6 +98,7 @@ MIXING = {
     "a number that decides": lambda y: y.mean() * (2 if y.mean().item() > 1e9 else 1),
     "a backward that mixes": with_backward(lambda gradient: gradient - gradient.mean(0)),
     "a backward that clips": with_backward(lambda gradient: gradient.clamp(-5, 5)),
+    "distances between rows": lambda y: torch.cdist(y, y).mean(),
     "a hook": hooked,
 }
 

@@ -55,6 +55,8 @@ class Functions(Watch):
         self.values: dict[Hashable, Any] = {}
         self.agreed: set[Site] = set()
         """The branches on rows' values that are the whole batch's if all slices take the same side."""
+        self.deciding: set[str] = set()
+        """The scopes whose path may differ between slices: they select rows, or read a random number."""
         self.splits_nothing = False
         """The loss takes a gradient that a slice has only a part of."""
         self.is_in_backward = self.has_read = False
@@ -147,6 +149,8 @@ class Functions(Watch):
             if not is_library_code(site.module):
                 self.agreed.add(site)
                 self._last_branch[site.scope, site.stack[:1], site.stack[2:]] = site
+        if entry is None:
+            self.deciding.add(site.scope)
         result = func(tensor)
         # A random draw must come out as in the first run, or the two would take different paths.
         return self._before.get(key, result) if entry is None or site in self._branches else result
@@ -170,8 +174,8 @@ class Functions(Watch):
             return self._norm if is_plain and not is_whole else None
         elif name in _RECURRENT and isinstance(args[2], list | tuple) and isinstance(args[3], bool):
             return self._recurrent
-        elif name in _CELLS:
-            return self._cell
+        elif name in _CELLS or name == "bilinear" or (name == "embedding_bag" and args[0].ndim == 2):
+            return self._by_first_dim
         elif name in ("ctc_loss", "grad"):
             return self._ctc_loss if name == "ctc_loss" else self._gradients
         return None
@@ -191,8 +195,10 @@ class Functions(Watch):
         over_rows = is_batchmean and varying_dims(self.labels.read(tensors[0])) == [0]
         operators.allows_numbers = by_rows or over_rows
         result = func(*args, **kwargs)
-        if site.scope and _selects(site, tensors) and (guard := self._guard_of(site)):
-            self.agreed.discard(guard)
+        if _selects(site, tensors):
+            self.deciding.add(site.scope)
+            if site.scope and (guard := self._guard_of(site)):
+                self.agreed.discard(guard)
         if not operators.reduced:
             return result
         total: Total | Extreme | None = None
@@ -250,8 +256,13 @@ class Functions(Watch):
         dim = 0 if args[-1] else 1
         return self.opaque(run, [(args[0], dim), *((x, 1) for x in tensors_in(args[1]))], [dim, 1, 1])
 
-    def _cell(self, site: Site, run: Callable[[], Any], args: Any, _: Any) -> Any:
-        return self.opaque(run, [(x, 0) for x in tensors_in(args[:2])], [0, 0])
+    def _by_first_dim(self, site: Site, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+        given = (args[0], kwargs.get("per_sample_weights")) if site.function == "embedding_bag" else args[:2]
+        inputs = tensors_in(given)
+        others = (x for x in tensors_in((args, kwargs)) if all(x is not each for each in inputs))
+        if any(map(self.labels.entry, others)):
+            self.operators.note(f"rows meet in {site}")
+        return self.opaque(run, [(x, 0) for x in inputs], [0, 0])
 
     def _ctc_loss(self, site: Site, run: Callable[[], Tensor], args: Any, kwargs: Any) -> Tensor:
         inputs = [(args[0], 1), *((x, 0) for x in tensors_in(args[2:]))]

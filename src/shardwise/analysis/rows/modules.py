@@ -1,5 +1,6 @@
 """Finding the largest modules that treat each row alone, for the whole-batch route to split."""
 
+import random
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -124,6 +125,7 @@ class _Trial:
         self._scope, self._module, self._forward = SPLIT + name, module, forward
         self._arguments, self._cut = arguments, cut
         self._shapes: list[torch.Size] = []
+        self._draws = False
         self.sites: set[Site] = set()
 
     def run(self, most_rows: int) -> SplitRule | None:
@@ -159,11 +161,11 @@ class _Trial:
 
     def _call(self, inputs: list[Tensor], watch: Watch) -> Any:
         args, kwargs = arguments = rebuilt(with_tensors(self._arguments, inputs))
-        before = list(leaves(arguments))
+        before, generators = list(leaves(arguments)), _host_generators()
         result = watch.scoped(self._scope, lambda: self._forward(*args, **kwargs))
         if list(map(id, leaves(arguments))) != list(map(id, before)):
             raise _Leak
-        self._shapes = [x.shape for x in tensors_in(result)]
+        self._shapes, self._draws = [x.shape for x in tensors_in(result)], generators != _host_generators()
         return result
 
     def _judge(self, functions: Functions, given: list[Tensor], shapes: list[torch.Size]) -> SplitRule | None:
@@ -188,6 +190,10 @@ class _Trial:
         has_rows = [x.shape != before for x, before in zip(outputs, shapes, strict=True)]
         if functions.operators.events or functions.agreed or not any(has_rows):
             return None
+        # Slices that skipped different units would put fsdp's collectives out of order with the exchanges.
+        calls_units = any(site.scope != self._scope for site in functions.seen)
+        if calls_units and (self._draws or self._scope in functions.deciding):
+            return None
         if not all(map(is_sound, outputs, shapes)):
             return None
         if not all(self._cut[place] and is_in_order(given[place]) for place in writes):
@@ -199,3 +205,9 @@ class _Trial:
             may_branch=not type(self._module).__module__.startswith("torch.nn.modules.")
             or bool(functions.branches),
         )
+
+
+def _host_generators() -> tuple[Any, ...]:
+    """Changes with each draw from Python's or numpy's generator."""
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2]

@@ -147,7 +147,7 @@ class Operators(DispatchMode):
         if name.startswith("new_") or (is_like and not inputs[0].ndim):
             name, inputs = name.removeprefix("new_"), []
         entries = [entry for tensor in inputs if (entry := self.labels.entry(tensor))]
-        if not outputs and (self.allows_reads or not entries or "assert" in name):
+        if not outputs and (self.allows_reads or not entries or "assert" in name or "check" in name):
             return
         if cause := next((entry.cause for entry in entries if entry.cause), None):
             raise _Mixes(cause)

@@ -57,9 +57,9 @@ _PER_ITEM = (
     *("convolution", "native_group_norm", "_scaled_dot_product", "max_pool", "max_unpool", "avg_pool"),
     *("_adaptive_avg_pool", "adaptive_max_pool", "upsample_", "_upsample_", "reflection_pad", "im2col"),
     *("replication_pad", "col2im", "grid_sampler", "cudnn_grid_sampler", "affine_grid", "pixel_"),
-    *("channel_shuffle", "_cdist_forward", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
+    *("channel_shuffle", "_native_multi_head_attention", "_transformer_encoder_layer_fwd"),
 )
-_ITEM_ARGUMENTS = _names("self input query key value attn_mask attn_bias mask src indices grid theta x1 x2")
+_ITEM_ARGUMENTS = _names("self input query key value attn_mask attn_bias mask src indices grid theta")
 REDUCTIONS = _ELEMENTWISE_LOSSES | _names(
     "sum nansum mean count_nonzero amax amin max min any all _is_all_true _is_any_true nll_loss_forward "
     "nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward"
@@ -128,7 +128,7 @@ def _per_item(given: dict[str, Any], out: Tensor, read: Read) -> Array | None:
     for key, tensor in given.items():
         if isinstance(tensor, Tensor):
             each = read(tensor)
-            has_items = key in _ITEM_ARGUMENTS and tensor.ndim > 2 and len(tensor) == len(out)
+            has_items = key in _ITEM_ARGUMENTS and tensor.ndim > 1 and len(tensor) == len(out)
             has_items &= tensor.ndim == out.ndim or key not in ("attn_mask", "attn_bias")
             labels = labels | (across(each, range(1, each.ndim)).ravel() if has_items else union(each))
     return along(labels, 0, out.ndim)
@@ -152,6 +152,23 @@ def _product(given: dict[str, Any], out: Tensor, read: Read) -> Array:
     if right.ndim == 1:
         return _joined([across(left, -1)[..., 0], union(right), *addends])
     return _joined([across(left, -1), across(right, -2), *addends])
+
+
+def _distances(given: dict[str, Any], out: Tensor, read: Read) -> Array:
+    return across(read(given["x1"]), -1) | across(read(given["x2"]), -1).swapaxes(-1, -2)
+
+
+def _per_matrix(given: dict[str, Any], out: Tensor, read: Read) -> Array | None:
+    """Known for a batch of matrices with one leading dimension."""
+    return _per_item({"self": matrices}, out, read) if (matrices := tensors_in(given)[0]).ndim == 3 else None
+
+
+def _searchsorted(given: dict[str, Any], out: Tensor, read: Read) -> Array | None:
+    return (
+        across(read(given["sorted_sequence"]), -1) | read(given["self"])
+        if len(tensors_in(given)) == 2
+        else None
+    )
 
 
 def _cat(given: dict[str, Any], out: Tensor, read: Read) -> Array | None:
@@ -296,6 +313,12 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("bucketize", "isin"), _last_dims(lambda _: 0)),
     **dict.fromkeys(("index", "_unsafe_index", "index_select"), _index),
     **dict.fromkeys(("index_put", "_index_put_impl", "index_add", "index_copy", "index_fill"), _index_put),
+    **dict.fromkeys(("_cdist_forward", "_euclidean_dist"), _distances),
+    **dict.fromkeys(
+        _names("linalg_inv_ex linalg_cholesky_ex _linalg_svd _linalg_eigh _linalg_det"), _per_matrix
+    ),
+    **dict.fromkeys(_names("_linalg_slogdet linalg_qr linalg_matrix_exp"), _per_matrix),
+    "searchsorted": _searchsorted,
     "cat": _cat,
     "stack": _stack,
     "repeat": _repeat,
