@@ -125,3 +125,20 @@ def test_a_tensor_that_the_loss_uses_only_later_is_refused_before_the_update(ran
             assert trainer.steps == 1
 
     ranks(2, train)
+
+
+def test_a_contrastive_loss_trains_its_temperature(ranks):
+    class Contrastive(Job):
+        def loss(self, model, batch):
+            features = model(batch[0])
+            logits = features[:, 0] @ features[:, 1].T * self.temperature
+            return nn.functional.cross_entropy(logits, torch.arange(len(logits)))
+
+    def train():
+        plain, job = Contrastive(), Contrastive()
+        plain.loss(plain.model, plain.batches[0]).backward()
+        with job.trainer(job.optimizers(on_head=False)[0], "dp=2,microbatches=2") as trainer:
+            trainer.step(job.batches[0])
+        torch.testing.assert_close(job.temperature.grad, plain.temperature.grad, rtol=1e-4, atol=0)
+
+    ranks(2, train)
