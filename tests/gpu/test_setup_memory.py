@@ -68,7 +68,7 @@ def test_a_batch_whose_check_does_not_fit_is_split_only_on_the_users_word(ranks)
                 assert not trainer.step(x).skipped
 
     def both():
-        with pytest.raises(shardwise.ShardwiseError, match="no room to check"):
+        with pytest.raises(shardwise.ShardwiseError, match="no room to follow"):
             start(layout="single,microbatches=8")
         with pytest.warns(shardwise.errors.ShardwiseWarning, match="unchecked"):
             start(layout="single,microbatches=8", count="rows")

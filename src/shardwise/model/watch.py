@@ -26,7 +26,7 @@ _NUMBERED |= {"binary_cross_entropy", "binary_cross_entropy_with_logits", "count
 DIVISIONS = frozenset({"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__"})
 SPLIT = "*"
 """Starts the scope of a module that runs on a slice, while the code around it sees the whole batch."""
-_TORCH, _OURS = 1, 2
+_TORCH, _OURS, _COLLECTIVE = 1, 2, 3
 
 
 class Site(NamedTuple):
@@ -155,7 +155,7 @@ def _stack(frame: FrameType | None) -> tuple[Any, ...] | None:
         if type(kind) is tuple:
             stack += kind, frame.f_lineno
         is_torchs |= kind == _TORCH and frame.f_code.co_name == "forward"
-        is_ours |= kind == _OURS and not stack and not is_torchs
+        is_ours |= kind == _COLLECTIVE or (kind == _OURS and not stack and not is_torchs)
         frame = frame.f_back
     return stack if (stack or is_torchs) and not is_ours else None
 
@@ -165,6 +165,8 @@ def _classify(frame: FrameType) -> tuple[Any, CodeType]:
     kind: Any = module, Path(code.co_filename).name
     if module.partition(".")[0] in ("torch", "contextlib") or code.co_name.startswith("__torch_"):
         kind = _TORCH
+    elif module.startswith("shardwise.distributed."):  # A backend may be written in Python.
+        kind = _COLLECTIVE
     elif module.startswith("shardwise."):
         kind = _OURS
     _kinds[id(code)] = kind, code
