@@ -40,6 +40,10 @@ _CHECK_BYTES = 128 << 20
 """The check of slices takes as many rows as keep its largest tensor under this size."""
 
 
+class ConstantLoss(InputError):
+    """The loss has no gradient. On a few rows, that may be because it finds nothing to compare."""
+
+
 @dataclass(frozen=True)
 class ModelAnalysis:
     """What `analyse` found."""
@@ -89,7 +93,9 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
     if (mixing := batches.rows.mixing) and (state.carried or structure.changed_buffers):
         # The other routes run forward twice.
         batches = replace(batches, rows=replace(batches.rows, mixing=replace(mixing, where="inside")))
-    if kept_whole := workload.batch_format.refusal or batches.refusal:
+    if opaque := workload.batch_format.refusal:
+        refusals["microbatches"] = opaque
+    if kept_whole := batches.refusal or (None if batches.rows.mixing else opaque):
         refusals |= dict.fromkeys(_SPLITS_ROWS, kept_whole)
     notes = [f"The batch is kept whole: {kept_whole}."] if kept_whole else []
     notes += [batches.warning] if batches.warning else []
@@ -170,7 +176,7 @@ def _trace(probe: Probe, rows: int, skip_repeats: bool) -> tuple[Probe, Trace, d
         why = "the loss takes gradients itself, which needs the whole model and its graph in one place"
     else:
         if not traced.results[0].requires_grad:
-            raise InputError(
+            raise ConstantLoss(
                 "The loss does not depend on any trainable parameter. Look for a detach(), an item() or "
                 "a torch.no_grad() in it, and compute it from the `model` that it is given."
             )

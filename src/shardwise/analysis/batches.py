@@ -1,12 +1,13 @@
 """What set-up learns of how a job's batches can be split."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
 from shardwise.analysis.loss_terms import LossNormalization
 from shardwise.analysis.rows.follow import Follower, Path
 from shardwise.analysis.rows.labels import MOST_ROWS
-from shardwise.analysis.rows.loss import LossForm
+from shardwise.analysis.rows.loss import LossForm, unfollowed_loss
 from shardwise.analysis.rows.totals import Total
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, in_mode, sites_of, with_splits
 from shardwise.analysis.slice_check import SliceCheck, check_slices
@@ -14,6 +15,7 @@ from shardwise.analysis.tracer import forward_only
 from shardwise.errors import InputError
 from shardwise.model.out_of_memory import unless_out_of_memory
 from shardwise.model.probe import Probe
+from shardwise.model.workload import Workload
 from shardwise.spec.profile import Mixing
 
 UNEQUAL_COUNTS = "the loss's terms are means over counts that are not proportional"
@@ -38,9 +40,9 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
     """Follows the rows through the loss, in training mode too if the model is not in it."""
     workload = probe.workload
     follower = Follower(workload, workload.roots, partial(forward_only, probe), Path())
-    if not workload.has_rows:
-        return BatchAnalysis(RowAnalysis(sites=sites_of(follower, workload.example)))
     followers = [follower, *[in_mode(follower, training=True)] * (not workload.model.training)]
+    if workload.batch_format.needs_whole:
+        return _for_whole_batches(followers)
     forms = [_follow(each) for each in followers]
     if (first := forms[0]) is None:
         return _unfollowed(follower, "the device has no room to follow two rows through the loss")
@@ -70,6 +72,36 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
             follower, f"{found.mixing.why}, and the device has no room to find what can be split"
         )
     return BatchAnalysis(split, _evaluation(follower), min_rows=check.min_rows)
+
+
+def _for_whole_batches(followers: list[Follower]) -> BatchAnalysis:
+    """For a loss that cannot run on slices. Its rows are taken to meet, so they need not be followed."""
+    workload = followers[0].workload
+    why, sample = _why_whole(workload), workload.sample(2)
+    forms: list[LossForm | None] = [unfollowed_loss(followers[0], sample, why)]
+    for follower in followers[1:]:
+        with suppress(Exception):  # The model may not run in training mode at all.
+            forms.append(unfollowed_loss(follower, sample, why))
+    found = reduce(RowAnalysis.merged, (RowAnalysis.of(form) for form in forms if form))
+    split = unless_out_of_memory(partial(_with_splits, found, followers[: len(forms)], forms))
+    if split is None or split.mixing is None:
+        refusal = f"{why}, and the device has no room to find what can be split"
+        return BatchAnalysis(RowAnalysis(sites=found.sites), refusal=refusal)
+    if not workload.has_rows:  # The planner has no rows to divide among microbatches or a pipeline's slices.
+        split = replace(split, mixing=replace(split.mixing, where="inside"))
+    warning = None if workload.count is None else f"`count` is not used, because {why}. Leave it out."
+    return BatchAnalysis(split, warning=warning)
+
+
+def _why_whole(workload: Workload) -> str:
+    counts = workload.batch_format.row_counts
+    if len(counts) > 1:
+        return f"the loss takes its rows in groups, as of {counts[0]}"
+    return (
+        f"the loss needs all {counts[0]} rows of the example"
+        if counts
+        else "the batch does not show its rows"
+    )
 
 
 def _with_counts(found: RowAnalysis, check: SliceCheck) -> RowAnalysis:

@@ -10,7 +10,8 @@ from shardwise.analysis.rows.labels import MOST_ROWS
 from shardwise.analysis.rows.loss import LossForm
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, sites_of, with_splits
 from shardwise.analysis.tracer import forward_only
-from shardwise.data.batch import count_rows, slice_rows
+from shardwise.data.batch import count_rows, slice_rows, why_unsplittable
+from shardwise.data.batch_format import BatchFormat
 from shardwise.model.out_of_memory import unless_out_of_memory
 from shardwise.model.probe import Probe
 from shardwise.model.watch import SPLIT, Site
@@ -34,11 +35,23 @@ class NewPath:
         """Rows to run, their number, and a path, in the order of how likely they are to reach `sites`."""
         for offset in range(_SEEDS):
             for batch in self.batches:
-                total = count_rows(batch, workload.batch_format)
-                for start in range(0, total, _MOST_ROWS):
-                    stop = min(total, start + _MOST_ROWS)
-                    rows = slice_rows(batch, start, stop, workload.batch_format)
-                    yield rows, stop - start, replace(self.path, seed=self.path.seed + offset)
+                for part in _parts(batch, workload.batch_format):
+                    rows = count_rows(part, workload.batch_format)
+                    yield part, rows, replace(self.path, seed=self.path.seed + offset)
+
+
+def _parts(batch: Any, batch_format: BatchFormat) -> Iterator[Any]:
+    """A loss that needs whole batches gets some of its groups at a time, and at last all the rows."""
+    total, size = count_rows(batch, batch_format), _MOST_ROWS
+    if batch_format.needs_whole:
+        size = batch_format.runnable_rows(_MOST_ROWS // 2)
+        if size < total and not why_unsplittable(batch, batch_format):
+            yield from (
+                slice_rows(batch, x, x + size, batch_format) for x in range(0, total - size + 1, size)
+            )
+        yield batch
+    else:
+        yield from (slice_rows(batch, x, x + size, batch_format) for x in range(0, total, size))
 
 
 def follow_again(workload: Workload, probe: Probe, new: NewPath) -> tuple[RowAnalysis, bool]:
@@ -70,9 +83,10 @@ def split_again(
     split = partial(with_splits, found, opened=opened, splits_nothing=splits_nothing)
     missing = {site for site in new.sites if site.scope.startswith(SPLIT) and site.function != "result"}
     merged, failure = None, None
-    for batch, rows, path in new.attempts(workload):
+    for batch, total, path in new.attempts(workload):
+        rows = min(max(total, 2), _MOST_ROWS) if workload.has_rows else _MOST_ROWS
         try:
-            more = split(_follower(workload, probe, path), batch, rows=max(rows, 2))
+            more = split(_follower(workload, probe, path), batch, rows=rows)
         except Exception as error:  # The loss may need more rows than a replica has, or have no room.
             failure = failure or error
             continue

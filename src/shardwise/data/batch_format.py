@@ -44,7 +44,19 @@ class BatchFormat:
     time_first: frozenset[Path] = frozenset()
     """The tensors whose rows lie along dimension 1."""
     refusal: str | None = None
-    """Why batches are opaque: each then counts as one row, and is never split."""
+    """Why batches are opaque: each then counts as one row, and is never sliced."""
+    row_counts: tuple[int, ...] = ()
+    """For a loss that fails on some numbers of rows: those that set-up may run, ascending."""
+
+    @property
+    def needs_whole(self) -> bool:
+        """Whether the loss cannot run on a slice. Modules may still be split by their own arguments."""
+        return bool(self.refusal or self.row_counts)
+
+    def runnable_rows(self, rows: int) -> int:
+        """The fewest rows from `rows` on that the loss is known to take, or else the most."""
+        counts = (1,) if self.refusal else self.row_counts or (rows,)
+        return next((count for count in counts if count >= rows), counts[-1])
 
     def rows_in(self, batch: Any) -> int | None:
         """None if the batch has none of the example's fields with rows."""

@@ -85,16 +85,19 @@ class Loader:
             self.position.record_direct_yield(epoch, number)
             yield read.batch
 
+    @property
+    def has_joinable_shares(self) -> bool:
+        """Only torch's own collation is known to give them. Another may pad, sort or stack rows otherwise."""
+        return self._config.collate is default_collate
+
     def shares(
-        self, replica: int, split: Callable[[int], list[int]], *, will_be_joined: bool = False
+        self, replica: int, split: Callable[[int], list[int]], *, is_whole: bool = False
     ) -> Iterator[Share]:
         """One replica's share of each batch that is left in the epoch.
 
         `split(rows)` gives each replica's row count. A `replica` outside that list reads no rows.
-        Only torch's own collation is known to give shares that join into the batch. Another may pad, sort
-        or stack rows otherwise, so if they `will_be_joined`, each share is the whole batch.
+        With `is_whole`, each share is the whole batch.
         """
-        is_whole = will_be_joined and self._config.collate is not default_collate
 
         def select(rows: int) -> slice:
             if is_whole:

@@ -75,8 +75,9 @@ class BatchSplitter:
 
     def shares(self, loader: Loader, *, will_be_joined: bool) -> Iterator[Share]:
         replica = -1 if self._context.is_idle else self._context.replica
-        will_be_joined = will_be_joined and self._context.layout.replicas > 1
-        return loader.shares(replica, lambda rows: list(self._split(rows)), will_be_joined=will_be_joined)
+        is_joinable = loader.has_joinable_shares and not self._format.needs_whole
+        is_whole = will_be_joined and not is_joinable and self._context.layout.replicas > 1
+        return loader.shares(replica, lambda rows: list(self._split(rows)), is_whole=is_whole)
 
     def take(
         self, label: str, batch: Any, *, local: bool, setting: Callable[[], Hashable], defer: bool = False
@@ -240,6 +241,8 @@ class BatchSplitter:
         if batch is None:
             return 0
         layout = self._context.layout
+        if self._format.needs_whole:  # It is never sliced for the loss, so any form will do.
+            return 1 if why_unsplittable(batch, self._format) else count_rows(batch, self._format)
         if layout.replicas * layout.microbatches > 1 and (why := why_unsplittable(batch, self._format)):
             raise InputError(
                 f"{layout} cannot split this batch as it does the example: {why}. If the batch is meant to "
@@ -256,6 +259,12 @@ class BatchSplitter:
             if len(batch.rows_by_replica) != context.layout.replicas:
                 raise InputError("This batch comes from another trainer's batches(). Use this trainer's own.")
             return _BatchSummary("share", setting, sum(batch.rows_by_replica), batch.token), None
+        if local and self._format.needs_whole and context.layout.replicas > 1:
+            raise InputError(
+                "The loss runs only on whole batches, and shares passed with local=True cannot be joined "
+                "into one: their groups or indices would no longer match. Pass the same global batch on "
+                "every rank, or use shardwise.Loader."
+            )
         rows = self._checked_rows(batch)
         has_peers = (context.ranks_per_replica if local else context.world.size) > 1
         checksum = fingerprint(batch, host_only=defer) if has_peers else 0

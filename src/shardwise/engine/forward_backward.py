@@ -118,7 +118,8 @@ class ForwardBackward:
         self._splitter, self._paths = splitter, paths
         self._progress, self._ownership, self._check = progress, ownership, check
         self._keeper = keeper
-        self._planned_bytes = batch_bytes(model.workload.example) * model.context.plan.shares[0]
+        share = model.context.plan.shares[0] if model.workload.has_rows else 1
+        self._planned_bytes = batch_bytes(model.workload.example) * share
         self._largest_bytes = self._planned_bytes
         self._split = lru_cache(self._work_out_split)
         self._has_run = self._has_warned = False

@@ -41,7 +41,8 @@ class Paths:
         self.rows, self._structure = analysis.batches.rows, analysis.structure
         self._is_stateful = bool(analysis.state.carried or analysis.structure.changed_buffers)
         layout = self._context.layout
-        self._follows_rows = layout.replicas * layout.microbatches > 1 and model.workload.count is None
+        uses_count = model.workload.count is not None and not model.workload.batch_format.needs_whole
+        self._follows_rows = layout.replicas * layout.microbatches > 1 and not uses_count
         self.may_rerun = self._follows_rows or layout.pp > 1
         self._graphs = compiled_graphs() if model.is_compiled else 0
         self._new: list[NewPath] = []

@@ -111,7 +111,7 @@ class Workload:
 
     @property
     def has_rows(self) -> bool:
-        """False if batches are opaque: each then counts as one row, and no layout splits it."""
+        """False if batches are opaque: each then counts as one row, and is never sliced."""
         return self.batch_format.refusal is None
 
     @property
@@ -137,8 +137,14 @@ class Workload:
             return self
         return replace(self, units={type(self.model).__name__: _MergedUnit(self.model, self.loss)})
 
+    def with_format(self, batch_format: BatchFormat) -> Self:
+        """An opaque batch has no slices for BatchNorm to go by, so its statistics are the whole batch's."""
+        is_synced = self.sync_batch_norm or batch_format.refusal is not None
+        return replace(self, batch_format=batch_format, sync_batch_norm=is_synced)
+
     def sample(self, rows: int) -> Any:
-        """A batch of `rows` rows of the example, on the device."""
+        """A batch of `rows` rows of the example, or of the next number that the loss takes, on the device."""
+        rows = rows if rows == self.example_rows else self.batch_format.runnable_rows(rows)
         return to_device(resize_rows(self.example, rows, self.batch_format), self.device)
 
     def examples(self, rows: int) -> Iterator[Any]:

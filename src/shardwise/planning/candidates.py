@@ -22,7 +22,7 @@ _RECOMPUTE_STEPS = 8
 def all_degrees(problem: Problem, fixed: Mapping[str, Any]) -> Iterator[Degrees]:
     """The degrees that can run, with and without idle devices."""
     devices = len(problem.cluster.devices)
-    most_replicas = max(1, problem.batch_size // problem.min_rows)
+    most_replicas = devices if problem.split_fraction else max(1, problem.batch_size // problem.min_rows)
     for tp in _counts(min(devices, max(problem.devices_per_host, _EVERY_COUNT_UP_TO))):
         if refusal(problem, {"tp": tp}):
             continue

@@ -55,10 +55,11 @@ def least_seconds(problem: Problem, degrees: Degrees) -> float:
     device = problem.pool.kinds[-1]
     if len(problem.pool.kinds) > 1:
         rows = max(1, problem.batch_size // degrees.replicas)
-    seconds = float(problem.compute.seconds(device, rows, degrees.tp).sum())
+    computed = problem.computed_rows(rows, degrees.replicas)
+    seconds = float(problem.compute.seconds(device, computed, degrees.tp).sum())
     route = problem.pool.routes.among(np.arange(degrees.tp)[None])
     hidden = problem.compute.launch_seconds(device)  # A GPU that waits for its host communicates for free.
-    seconds += max(float(problem.sizes.tp_seconds(route, rows, call_seconds=0).sum()) - hidden, 0)
+    seconds += max(float(problem.sizes.tp_seconds(route, computed, call_seconds=0).sum()) - hidden, 0)
     bubble = (degrees.pp - 1) / (rows * candidates.INTERLEAVED_STAGES_PER_RANK[-1])
     return seconds / degrees.pp * (1 + bubble)
 

@@ -196,6 +196,8 @@ def _note_on_route(problem: Problem, chosen: Priced) -> Iterator[str]:
             first = problem.profile.structure.calls[min(mixing.unsplit_calls)].unit
             more = len(mixing.unsplit_calls) - 1
             costs.append(f"{first}{f' and {more} more' * (more > 0)} run on all rows by every replica")
+        if mixing.split_fraction is not None:
+            costs.append(f"an estimated {mixing.split_fraction:.0%} of the work is split")
         how = f"Row-wise modules run on slices, and the rest sees the whole batch ({', '.join(costs)})"
     yield f"{how}, because {mixing.why}."
 
@@ -209,6 +211,8 @@ def _notes_on_rows(problem: Problem, chosen: Priced) -> Iterator[str]:
             f"BatchNorm takes its statistics over {counted(fewest, 'row')} at a time, not over "
             f"the batch's {batch_size}, so the result differs from one device's."
         )
+    if problem.split_fraction is not None:  # The batch's one row is only a unit of account.
+        return
     if max(shares) > min(shares) * 1.01:
         listed = ", ".join(map(str, rows[:_SHOWN_SHARES])) + (", ..." if len(rows) > _SHOWN_SHARES else "")
         yield f"The devices differ in speed, so the replicas take uneven shares of the batch: {listed} rows."

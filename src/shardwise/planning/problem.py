@@ -91,6 +91,15 @@ class Problem:
         """How many of the `asked` microbatches get any of a replica's `rows`."""
         return max(1, min(asked, rows // self.min_rows))
 
+    @cached_property
+    def split_fraction(self) -> float | None:
+        """None unless batches are opaque, and their modules can be split all the same."""
+        return self.profile.mixing.split_fraction if self.profile.mixing else None
+
+    def computed_rows(self, rows: float, replicas: int) -> float:
+        """What a replica's `rows` cost. An opaque batch's one row: `1 - split + split / replicas`."""
+        return rows * (1 - (self.split_fraction or 0) * (1 - 1 / replicas))
+
     def candidate(self, layout: Layout, placement: Placement, stages: int) -> Candidate:
         """A layout with the planner's own choice of recomputed blocks and bucket size."""
         recomputed = self.recomputed_blocks(layout.recompute, pipelined=layout.pp > 1)
@@ -115,9 +124,10 @@ class Problem:
         reshard: int,
     ) -> PassCosts:
         """The time of a role's mean microbatch."""
+        rows = self.computed_rows(role.rows, placement.degrees.replicas)
         return self._passes(
             device=role.device,
-            rows=role.rows / self.filled_microbatches(role.rows, microbatches),
+            rows=rows / self.filled_microbatches(role.rows, microbatches),
             tp=placement.routes["tp"],
             fsdp=placement.routes["fsdp"],
             recomputed=recomputed,
@@ -248,6 +258,7 @@ class Problem:
             device=role.device,
             rows=role.rows,
             batch_size=self.batch_size,
+            batch_bytes=self.profile.batch_bytes,
             replicas=placement.replica_route,
             tp=placement.routes["tp"],
             recomputed=self._recompute_mask(recomputed),

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.distributed.world import World
@@ -13,6 +14,7 @@ from shardwise.profiling.cache import entry_name, read_costs, write_costs
 from shardwise.profiling.capacity import free_bytes
 from shardwise.profiling.machine import copy_bytes_per_second, device_name
 from shardwise.profiling.segments import Costs, build_profile, count_segments
+from shardwise.profiling.split_work import split_fraction
 from shardwise.profiling.timing import (
     LAPS_PER_SEGMENT,
     Laps,
@@ -61,6 +63,10 @@ def measure_profile(
         world.run_on_all("profile", lambda: probes.append(stack.enter_context(probing(workload))))
         runner = UnitRunner(probes[0], analysis.structure)
         costs = world.run_on_rank0("count the model", lambda: stored or _count(runner, analysis, tp_plan))
+        mixing = analysis.batches.rows.mixing
+        if mixing and not workload.has_rows:
+            estimate = partial(split_fraction, probes[0], analysis.batches.rows.splits)
+            mixing = replace(mixing, split_fraction=world.run_on_rank0("count the model", estimate))
         speeds: Speeds | None = (1.0,) * world.size
         if timed:
             speeds = _speeds_if_still_valid(runner, world, costs.timings) if costs.timings else None
@@ -69,7 +75,7 @@ def measure_profile(
     if name and costs != stored:
         write_costs(name, costs)
     costs = costs if timed else replace(costs, timings=None)  # The cache may hold some.
-    return build_profile(workload, analysis, tp_plan, costs), speeds
+    return replace(build_profile(workload, analysis, tp_plan, costs), mixing=mixing), speeds
 
 
 def _count(runner: UnitRunner, analysis: ModelAnalysis, tp_plan: TensorParallelPlan) -> Costs:

@@ -20,6 +20,7 @@ from shardwise.model.workload import Count, Loss, Workload
 from shardwise.profiling.capacity import free_bytes
 from shardwise.profiling.fake_device import AsOnGpu, faked
 from shardwise.profiling.format_trial import with_first_working_format
+from shardwise.profiling.row_counts import find_row_counts
 from shardwise.profiling.segments import Costs, build_profile, count_segments
 from shardwise.profiling.unit_runner import UnitRunner
 from shardwise.profiling.update import OptimizerProfiler
@@ -55,9 +56,13 @@ def profile(
         model, optimizer, loss, example, device=_HOST, precision=precision, frozen=frozen, count=count
     )
     with torch.device(_HOST):  # Whatever the script's default device is.
-        return replace(
-            with_first_working_format(workload, batch_formats(example), _counted), compiled=compile
-        )
+        found = with_first_working_format(workload, batch_formats(example), _counted, _row_counts)
+    return replace(found, compiled=compile)
+
+
+def _row_counts(workload: Workload) -> tuple[int, ...]:
+    with faked(workload) as fake_workload, AsOnGpu():
+        return find_row_counts(fake_workload)
 
 
 def _counted(workload: Workload) -> Profile:

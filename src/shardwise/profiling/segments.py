@@ -25,7 +25,7 @@ def count_segments(
         return runner.run(rows, lambda: CostCounter(runner.workload.model, tp_plan))
 
     # One row is a poor sample: many reshapes that copy at any other size are views there.
-    rows = max(2, structure.min_rows)
+    rows = runner.workload.batch_format.runnable_rows(max(2, structure.min_rows))
     pair = unless_out_of_memory(lambda: (count(rows), count(rows + 1)))
     small, large = pair or (count(structure.min_rows),) * 2
     fit = _Fit(small, large, runner.workload.example_rows)
@@ -177,5 +177,4 @@ def build_profile(
         refusals=analysis.refusals,
         notes=(*analysis.notes, *filter(None, [costs.optimizer_note])),
         timings=costs.timings,
-        mixing=analysis.batches.rows.mixing,
     )

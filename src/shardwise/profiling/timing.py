@@ -125,8 +125,9 @@ def microbatch_sizes(
     works = [work for segment in segments for work in (segment.unit, segment.glue)]
     peaks = {peak for work in works for peak in (work.forward_scratch_bytes, work.backward_scratch_bytes)}
     # A pass holds a few tensors more than a step would: cached results, and the glue's.
-    fitting = [rows for rows in sizes if 2 * max(peak.at(rows) for peak in peaks) <= room_bytes]
-    return sorted({structure.min_rows, *fitting})
+    runnable = runner.workload.batch_format.runnable_rows
+    fitting = [x for x in map(runnable, sizes) if 2 * max(peak.at(x) for peak in peaks) <= room_bytes]
+    return sorted(set(map(runnable, (structure.min_rows, *fitting))))
 
 
 def time_sizes(runner: UnitRunner, world: World, sizes: Sequence[int]) -> dict[int, Laps]:

@@ -167,6 +167,8 @@ class UnitRunner:
     def _sample(self, rows: int) -> Any:
         """Rows around the most padded one. Models skip the mask, and its memory, where no row is padded."""
         workload, total = self.workload, self.workload.example_rows
+        if workload.batch_format.needs_whole:
+            return workload.sample(rows)
         start = min(self._padded_row, max(total - rows, 0))
         rest = slice_rows(workload.example, start, total, workload.batch_format)
         return to_device(resize_rows(rest, rows, workload.batch_format), workload.device)

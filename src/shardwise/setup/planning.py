@@ -20,6 +20,7 @@ from shardwise.planning.planner import plan, read_layout
 from shardwise.profiling.format_trial import with_first_working_format
 from shardwise.profiling.machine import measure_cluster
 from shardwise.profiling.measured import measure_profile
+from shardwise.profiling.row_counts import find_row_counts
 from shardwise.setup.agreement import agreed_workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.rehearsal import failed_cut
@@ -157,8 +158,12 @@ def _new_job(
     """Profiles the job, with the rows where rank 0 finds them in its example."""
     formats = ranks.run_on_rank0("Trainer", lambda: batch_formats(workload.example))
     attempt = partial(_profile_job, arguments, ranks=ranks, tp_degree=tp_degree, timed=timed)
+
+    def row_counts(workload: Workload) -> tuple[int, ...]:
+        return ranks.run_on_rank0("Trainer", partial(find_row_counts, workload))
+
     with collectives_refused():  # `Workload.run` covers the forward alone, and not backward or the optimizer.
-        return with_first_working_format(workload, formats, attempt)
+        return with_first_working_format(workload, formats, attempt, row_counts)
 
 
 def _profile_job(

@@ -39,7 +39,7 @@ def failed_cut(workload: Workload, structure: Structure, stages: Sequence[Stage]
     if not starts:
         return None
     with probing(workload) as probe, fixed_randomness():
-        for rows in dict.fromkeys((_ROWS, structure.min_rows)):
+        for rows in dict.fromkeys(map(workload.batch_format.runnable_rows, (_ROWS, structure.min_rows))):
             failures = unless_out_of_memory(partial(_first_failure, probe, structure, starts, rows))
             if failures is not None:
                 return next(iter(failures), None)

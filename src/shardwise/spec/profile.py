@@ -123,6 +123,8 @@ class Mixing:
     """The calls of units in which rows meet. The whole-batch route cannot recompute them."""
     output_bytes: ByRows = ByRows()
     """With "outputs": what the first forward keeps for the loss, by the rows of a replica."""
+    split_fraction: float | None = None
+    """For an opaque batch, which counts as one row: an estimate of the work that split modules do."""
 
 
 @dataclass(frozen=True)

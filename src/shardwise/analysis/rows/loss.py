@@ -56,6 +56,21 @@ def follow_loss(follower: Follower, small: Any, large: Any, rows: int) -> LossFo
         return LossForm(f"the loss fails on a slice of {rows} or {2 * rows} rows ({type(error).__name__})")
 
 
+def unfollowed_loss(follower: Follower, batch: Any, why: str) -> LossForm:
+    """What one run shows of a loss that is taken to mix rows."""
+    workload = follower.workload
+    batch = to_device(map_tensors(Tensor.clone, batch), workload.device)
+    given = tensors_in(batch)
+    versions = list(map(version, given))
+    functions = follower.baseline(lambda _: workload.run(batch), 1)
+    return LossForm(
+        mixing=why,
+        sites=frozenset(functions.seen),
+        splits_nothing=functions.splits_nothing,
+        writes_batch=versions != list(map(version, given)),
+    )
+
+
 def twice_over(small: Any, one_row: Any) -> Any:
     """For a batch that slices itself. Its rows lie along whatever dimension shrinks in a slice."""
 

@@ -140,6 +140,8 @@ def _runnable(follower: Follower, batch: Any, rows: int) -> tuple[Any, frozenset
     """The fewest rows that the loss takes, with their sites. It may need them in groups, or all of them."""
     batch_format = follower.workload.batch_format
     total = count_rows(batch, batch_format)
+    if batch_format.needs_whole:
+        rows = total if rows >= total else batch_format.runnable_rows(rows)
     while True:
         sample = resize_rows(batch, rows, batch_format)
         try:

@@ -11,7 +11,7 @@ from shardwise.planning.cost.compute import ComputeCosts
 from shardwise.planning.cost.ranges import Array
 from shardwise.spec.batch_route import BatchRoute
 from shardwise.spec.cluster import Device
-from shardwise.spec.profile import Mixing
+from shardwise.spec.profile import ByRows, Mixing
 
 _OUTPUT_COPIES = 3
 """Of a replica's cached outputs: themselves, the copy that the loss may write to, and their gradients."""
@@ -42,6 +42,7 @@ def mixing_costs(
     device: Device,
     rows: int,
     batch_size: int,
+    batch_bytes: ByRows,
     replicas: Route,
     tp: Route,
     recomputed: Array,
@@ -54,10 +55,12 @@ def mixing_costs(
     exchanging = _exchange_seconds(
         replicas, device, exchanges=2 * mixing.exchanges, gathered_bytes=gathered_bytes
     )
+    # The loss is given the whole batch on the device. The slices' memory counts only this replica's rows.
+    held_bytes = gathered_bytes + batch_bytes.at(batch_size) - batch_bytes.at(rows)
     if route == "cached_outputs":
         cached_bytes = _OUTPUT_COPIES * mixing.output_bytes.at(rows)
         return MixingCosts(
-            forwards_twice=True, communication_seconds=exchanging, kept_bytes=gathered_bytes + cached_bytes
+            forwards_twice=True, communication_seconds=exchanging, kept_bytes=held_bytes + cached_bytes
         )
 
     def cost(calls: frozenset[int], count: int, recomputed: Array) -> Array:
@@ -88,7 +91,7 @@ def mixing_costs(
         overlaps_reduction=False,
         compute_seconds=computing,
         communication_seconds=exchanging + communicating,
-        kept_bytes=gathered_bytes + kept_bytes,
+        kept_bytes=held_bytes + kept_bytes,
     )
 
 
