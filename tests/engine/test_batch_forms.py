@@ -13,7 +13,7 @@ from torch.distributed.nn.functional import all_gather
 
 import shardwise
 from shardwise.data.batch import to_device
-from shardwise.errors import InputError, LayoutError
+from shardwise.errors import InputError
 from tests.parity import check_parity, plain_step, sgd
 
 WIDTH = 8
@@ -142,21 +142,16 @@ def test_any_batch_works_where_it_is_not_split(ranks, layout, name):
     ranks(2, use)
 
 
-def test_a_batch_that_cannot_be_split_says_why(ranks):
-    def refuse():
-        with pytest.raises(LayoutError, match=r"batch\[0\] has 5, batch\[1\] has 7. To split it.* Use "):
-            start(case_of(with_prototypes, prototypes_loss)(), "dp=2")
-        with pytest.raises(LayoutError, match=r"fails on some rows of the example \(RuntimeError"):
-            start(case_of(graph, graph_loss)(), "single,microbatches=2")
-        with start(case_of(graph, graph_loss)(), "auto") as trainer:
-            assert (trainer.plan.layout.replicas, trainer.plan.layout.microbatches) == (1, 1)
-            assert any("The batch is kept whole" in note for note in trainer.plan.notes)
-
-    ranks(2, refuse)
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", ["dp=2", "fsdp=2"])
+@pytest.mark.parametrize("name", ["prototypes", "as many steps as rows", "a square adjacency"])
+def test_a_batch_whose_lengths_mislead_runs_whole_on_every_replica(ranks, layout, name):
+    make, loss, rows = WHOLE_JOBS[name]
+    ranks(2, check_parity, case_of(make, loss), layout, rows=(rows, 5, 1, 6))
 
 
 @pytest.mark.parametrize(
-    ("name", "rows"), [("packed", 7), ("time first", 7), ("prototypes", 1), ("a square adjacency", 1)]
+    ("name", "rows"), [("packed", 7), ("time first", 7), ("prototypes", 1), ("a square adjacency", 7)]
 )
 def test_such_batches_can_be_planned_for_other_hardware(name, rows):
     case = case_of(*WHOLE_JOBS[name][:2])()

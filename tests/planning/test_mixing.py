@@ -12,6 +12,7 @@ from tests.planning.profiles import MIB, Layer, cpus, link, timed
 ROWS = 16
 PLAIN = timed([Layer(4e8, 4 * MIB, 8 * MIB, 1024, splittable=True)] * 4, ROWS, 8e10, 0.0)
 FORWARD_SECONDS = 4 * ROWS * 4e8 / 8e10
+OTHER_ROWS_BYTES = PLAIN.batch_bytes.per_row * ROWS / 2
 CLUSTER = cpus([1] * 4, link(1e8))
 WHY = "rows meet in mm at train.py:12"
 
@@ -47,10 +48,10 @@ def test_a_first_forward_is_charged_and_explained(where, layout, forwards):
     assert mixed.notes[0].endswith(f"because {WHY}.")
 
 
-def test_a_replica_keeps_its_outputs_with_a_copy_and_their_gradients():
+def test_a_replica_keeps_the_whole_batch_and_its_outputs_with_a_copy_and_their_gradients():
     layout = "dp=2,zero=0,microbatches=4"
     cached = plan(layout, "outputs", output_bytes=ByRows(per_row=MIB))
-    assert cached.tensor_bytes - plan(layout).tensor_bytes == 3 * ROWS / 2 * MIB
+    assert cached.tensor_bytes - plan(layout).tensor_bytes == 3 * ROWS / 2 * MIB + OTHER_ROWS_BYTES
 
 
 def test_the_whole_batch_route_pays_for_each_of_its_costs():
@@ -58,6 +59,7 @@ def test_the_whole_batch_route_pays_for_each_of_its_costs():
     plain, bare = plan(layout), plan(layout, "inside")
     assert bare.time.communication_seconds == pytest.approx(16 * MIB / 1e8, rel=0.1)  # None of it is hidden.
     assert plain.time.communication_seconds < bare.time.communication_seconds / 2
+    assert bare.tensor_bytes - plain.tensor_bytes == OTHER_ROWS_BYTES > 0
 
     assert plan(layout, "inside", exchanges=100).step_seconds - bare.step_seconds > 200 * 1e-4
 
@@ -87,6 +89,17 @@ def test_replicas_that_all_run_the_whole_batch_are_not_chosen():
         ).layout.replicas
 
     assert (replicas([]), replicas(range(4))) == (2, 1)
+
+
+def test_replicas_are_chosen_for_an_opaque_batch_only_if_split_modules_do_enough_of_the_work():
+    whole = timed([Layer(ROWS * 4e8, 4 * MIB, 8 * MIB, 1024)] * 4, 1, 8e10, 0.0)
+
+    def chosen(fraction):
+        mixing = Mixing("inside", WHY, split_fraction=fraction)
+        return shardwise.plan(replace(whole, mixing=mixing), cpus([1, 1], link(1e8)))
+
+    assert (chosen(0.9).layout.replicas, chosen(0.2).layout.replicas) == (2, 1)
+    assert chosen(0.9).time.compute_seconds == pytest.approx(0.55 * 3 * FORWARD_SECONDS, rel=0.05)
 
 
 @pytest.mark.parametrize(("layout", "working"), [("dp=2,microbatches=2", "dp=2"), ("dp=2,pp=2", "pp=2")])
