@@ -88,7 +88,9 @@ def case_of(make, loss):
     def build():
         torch.manual_seed(0)
         blocks = [nn.Sequential(nn.Linear(WIDTH, 16), nn.GELU(), nn.Linear(16, WIDTH)) for _ in range(2)]
-        return SimpleNamespace(model=nn.Sequential(*blocks, nn.Linear(WIDTH, 4)), batch=batch, loss=loss)
+        return SimpleNamespace(
+            model=nn.Sequential(*blocks, nn.Linear(WIDTH, 4)), batch=batch, loss=loss, options={}
+        )
 
     return build
 

@@ -114,8 +114,10 @@ def case_of(name):
 )
 @pytest.mark.parametrize("name", ["halves", "groups", "triplets", "fixed size"])
 def test_a_loss_on_groups_of_rows_is_split(ranks, name, layout):
-    plan = ranks(2, check_parity, lambda: case_of(name), layout, rows=JOBS[name][2])[0]
-    assert plan.batch_size == JOBS[name][2][0]
+    """In fp64, because the last bias's gradient cancels to rounding."""
+    rows = JOBS[name][2]
+    plan = ranks(2, check_parity, lambda: case_of(name), layout, rows=rows, dtype=torch.float64)[0]
+    assert plan.batch_size == rows[0]
 
 
 @pytest.mark.sweep
@@ -138,7 +140,7 @@ def test_such_a_job_reads_a_loader_follows_a_new_path_and_evaluates(ranks, name,
             return model(batch if name == "graphs" else batch[0])
 
         def loss(model, batch):
-            return case.loss(model, batch) + (output(model, batch).std(0).sum() if steps else 0)
+            return case.loss(lambda x: model(x).cumsum(0) if steps else model(x), batch)
 
         batches, optimizer = [case.batch(rows, step) for step in range(3)], sgd(plain)
         loader = shardwise.Loader(batches, 1, collate_fn=lambda items: items[0])
@@ -171,7 +173,7 @@ def test_what_such_jobs_cannot_use_is_explained(ranks):
     def refuse():
         with pytest.raises(LayoutError, match=r"batch\['x'\] has 26, .*To split it.* Use "):
             start("graphs", "single,microbatches=2")
-        with warnings.catch_warnings(action="ignore"), start("halves", "dp=2", count="rows") as trainer:
+        with warnings.catch_warnings(action="ignore"), start("groups", "dp=2", count="rows") as trainer:
             return trainer.plan.notes
 
     notes = ranks(2, refuse)[0]

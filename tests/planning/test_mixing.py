@@ -92,7 +92,8 @@ def test_replicas_that_all_run_the_whole_batch_are_not_chosen():
 
 
 def test_replicas_are_chosen_for_an_opaque_batch_only_if_split_modules_do_enough_of_the_work():
-    whole = timed([Layer(ROWS * 4e8, 4 * MIB, 8 * MIB, 1024)] * 4, 1, 8e10, 0.0)
+    timings = replace(PLAIN.timings, rows=(1,), segments=PLAIN.timings.segments[1:])
+    whole = replace(PLAIN, example_rows=1, timings=timings, tensor_split=TensorSplit())
 
     def chosen(fraction):
         mixing = Mixing("inside", WHY, split_fraction=fraction)

@@ -97,8 +97,12 @@ class Problem:
         return self.profile.mixing.split_fraction if self.profile.mixing else None
 
     def computed_rows(self, rows: float, replicas: int) -> float:
-        """What a replica's `rows` cost. An opaque batch's one row: `1 - split + split / replicas`."""
-        return rows * (1 - (self.split_fraction or 0) * (1 - 1 / replicas))
+        """What a replica's `rows` cost. An opaque batch's one row: `1 - split + split / replicas`.
+
+        That is a rough estimate, so a saving is counted only if most of the work is split.
+        """
+        split = self.split_fraction or 0
+        return rows * (1 - split * (1 - 1 / replicas)) if split > 0.5 else rows
 
     def candidate(self, layout: Layout, placement: Placement, stages: int) -> Candidate:
         """A layout with the planner's own choice of recomputed blocks and bucket size."""
