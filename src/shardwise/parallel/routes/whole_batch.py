@@ -48,7 +48,7 @@ def run_cached_outputs(task: Task, shares: Sequence[Any] | None) -> Outcome:
     min_rows = max((rule.min_rows for rule in splits.values() if rule), default=1)
     replica_shares, rows = tuple(context.plan.shares), sum(task.rows_by_replica)
     count = min(context.layout.microbatches, rows // min_rows // len(replica_shares))
-    if not count:
+    if count * len(replica_shares) <= 1:
         return run_whole_batch(task, shares, {})
 
     def among_replicas(rows: int, _min_rows: int) -> Sizes | None:
