@@ -96,6 +96,12 @@ def test_other_layouts(ranks, size, layout, name):
 
 
 @pytest.mark.corner
+@pytest.mark.parametrize("layout", ["microbatches=3", "pp=2,microbatches=3"])
+def test_outputs_that_hooks_collect_survive_microbatches_and_a_batch_of_one_row(ranks, layout):
+    ranks(2, check, "Mixtral, with its router loss", layout)
+
+
+@pytest.mark.corner
 @pytest.mark.parametrize("name", WHOLE_BATCH)
 @pytest.mark.parametrize("layout", [DP, FSDP])
 def test_in_bf16(ranks, layout, name):
