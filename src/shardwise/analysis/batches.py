@@ -98,7 +98,7 @@ def _why_whole(workload: Workload) -> str:
     if len(counts) > 1:
         return f"the loss takes its rows in groups, as of {counts[0]}"
     return (
-        f"the loss needs all {counts[0]} rows of the example"
+        f"the loss fails on slices of the example's {counts[0]} rows"
         if counts
         else "the batch does not show its rows"
     )

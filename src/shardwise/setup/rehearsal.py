@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from math import isclose, isfinite
 from typing import Any, NamedTuple
 
@@ -50,7 +51,8 @@ def _first_failure(probe: Probe, structure: Structure, starts: list[int], rows: 
     """The first cut that fails together with those before it, if any does."""
     workload = probe.workload
     batches = (resize_rows(example, rows, workload.batch_format) for example in workload.examples(rows))
-    losses = ((batch, _loss(probe, structure, batch, [])) for batch in batches)
+    # A loss that compares classes may have nothing to compare in so few rows.
+    losses = ((batch, _loss(probe, structure, batch, [])) for batch in chain(batches, [workload.example]))
     batch, plain = next(((batch, loss) for batch, loss in losses if isfinite(loss)), (None, None))
     if plain is None:
         why = f"the loss is not finite on any {rows} rows of the example, so no trial run can check a cut"
