@@ -25,7 +25,11 @@ def test_rows_that_count_are_found_late_in_the_example():
     assert rehearse(lambda model, x: model(x)[x[:, 0] > 0].mean(), example) is None
 
 
+def test_a_loss_that_needs_more_rows_is_checked_on_the_whole_example():
+    assert rehearse(lambda model, x: model(x)[2:].mean(), torch.ones(32, 4)) is None
+
+
 def test_a_cut_that_cannot_be_checked_is_refused():
-    failure = rehearse(lambda model, x: model(x)[2:].mean(), torch.ones(32, 4))
+    failure = rehearse(lambda model, x: model(x)[32:].mean(), torch.ones(32, 4))
     assert failure.call == 1
-    assert "not finite on any 2 rows" in failure.why
+    assert "not finite on the example" in failure.why

@@ -55,7 +55,7 @@ def _first_failure(probe: Probe, structure: Structure, starts: list[int], rows: 
     losses = ((batch, _loss(probe, structure, batch, [])) for batch in chain(batches, [workload.example]))
     batch, plain = next(((batch, loss) for batch, loss in losses if isfinite(loss)), (None, None))
     if plain is None:
-        why = f"the loss is not finite on any {rows} rows of the example, so no trial run can check a cut"
+        why = "the loss is not finite on the example, so no trial run can check a cut"
         return [Failure(starts[0], why)]
     fault_of = partial(_fault, probe, structure, batch, plain)
     if not fault_of(starts):
