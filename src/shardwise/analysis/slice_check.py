@@ -66,7 +66,7 @@ class _Slice(NamedTuple):
 def check_slices(probe: Probe, normalization: LossNormalization, rows: int) -> SliceCheck:
     """Checks slices of `rows` rows of the example, or of fewer if memory is short."""
     model = probe.workload.model
-    with probe.trial(), modes_kept(model), exact_matmuls():
+    with modes_kept(model), exact_matmuls():
         for module in model.modules():
             if isinstance(module, BatchNorm):  # It couples rows, and the plan has a note of its own for that.
                 module.eval()
