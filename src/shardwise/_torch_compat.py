@@ -423,3 +423,28 @@ def without_storage(subclass: type[TensorT], like: torch.Tensor) -> TensorT:
         subclass, like.shape, dtype=like.dtype, device=like.device
     )
     return made
+
+
+def writes_first(function_name: str) -> bool:
+    """Whether a function of this name changes its first argument in place."""
+    if function_name.endswith("__"):
+        return function_name.startswith(("__i", "__set")) and function_name not in _NOT_IN_PLACE
+    return function_name.endswith("_")
+
+
+_NOT_IN_PLACE = frozenset({"__int__", "__index__", "__iter__", "__invert__"})
+
+
+def l1_loss_in_full(func: Any, kwargs: dict[str, Any], frame: FrameType | None) -> tuple[Any, dict[str, Any]]:
+    """`functional.l1_loss` does not hand its `weight` to a function mode. This finds it in the frame."""
+    while frame is not None and frame.f_code is not torch.nn.functional.l1_loss.__code__:
+        frame = frame.f_back
+    weight = None if frame is None else frame.f_locals.get("weight")
+    return (func, kwargs) if weight is None else (_weighted_l1_loss, kwargs | {"weight": weight})
+
+
+def _weighted_l1_loss(prediction: Any, target: Any, *, weight: Any, reduction: str, **_: Any) -> Any:
+    errors = (prediction - target).abs() * weight
+    return (
+        errors if reduction == "none" else errors.sum() if reduction == "sum" else errors.sum() / weight.sum()
+    )

@@ -99,6 +99,12 @@ MIXING = {
     "a backward that mixes": with_backward(lambda gradient: gradient - gradient.mean(0)),
     "a backward that clips": with_backward(lambda gradient: gradient.clamp(-5, 5)),
     "distances between rows": lambda y: torch.cdist(y, y).mean(),
+    "a choice between two losses": lambda y: min(y.mean(), y.square().mean()),
+    "a number that is clipped": lambda y: y.mean() * min(0.0, float(y.square().mean().item())),
+    "a backward with an idle addend": with_backward(
+        lambda gradient: gradient + 0 * torch.ones_like(gradient)
+    ),
+    "a norm that is not the model's": lambda y: functional.batch_norm(y, None, None, training=True).mean(),
     "a hook": hooked,
 }
 

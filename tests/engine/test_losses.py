@@ -1,6 +1,7 @@
 """How the losses of slices add up, for the ways in which people write a loss and lay out a batch."""
 
 import warnings
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -8,9 +9,9 @@ import torch
 from torch.nn import functional
 
 import shardwise
-from shardwise.errors import InputError
+from shardwise.errors import InputError, LayoutError
 from tests.awkward import CLASSES, Stack, case, sequences, token_loss
-from tests.parity import check_parity, sgd
+from tests.parity import check_parity, plain_step, sgd
 
 SPLIT = ["dp=2,microbatches=2", "pp=2,microbatches=3"]
 
@@ -143,6 +144,75 @@ def test_a_term_that_the_example_lacks_is_exact(ranks, layout, labelled_rows):
         return total
 
     ranks(2, check, layout, loss, batch)
+
+
+def weighted_errors(function):
+    def loss(model, batch):
+        logits = logits_of(model, batch)
+        weight = (batch["labels"] >= 0)[..., None].expand_as(logits).to(logits)
+        return function(logits, batch["other"][..., :CLASSES], weight=weight)
+
+    return loss
+
+
+def over_a_selections_length(model, batch):
+    errors = logits_of(model, batch)[batch["labels"] >= 0]
+    return errors.square().sum() / max(len(errors), 1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [weighted_errors(functional.l1_loss), weighted_errors(functional.mse_loss), over_a_selections_length],
+    ids=["l1", "mse", "length"],
+)
+def test_a_count_that_the_example_hides_is_exact(ranks, loss):
+    def batch(rows, step):
+        padded = with_empty_slices(rows, step) if step == 1 else sequences(rows, step)
+        return padded if step else padded | {"labels": padded["labels"].clamp(min=0)}
+
+    ranks(2, check, SPLIT[0], loss, batch, rows=(7, 6, 5))
+
+
+def logged_and_then_added(model, batch):
+    terms = [token_loss(model, batch), contrastive(model, batch)]
+    return sum(terms[: 1 + batch["is_late"]]), {"contrastive": terms[1].detach()}
+
+
+def summed_and_then_divided(model, batch):
+    total = logits_of(model, batch).square().sum()
+    return total / (batch["labels"] >= 0).sum() if batch["is_late"] else total / 50
+
+
+@pytest.mark.parametrize("loss", [logged_and_then_added, summed_and_then_divided])
+def test_a_scalar_that_takes_another_role_is_exact(ranks, loss):
+    ranks(2, check, SPLIT[0], loss, lambda rows, step: sequences(rows, step) | {"is_late": step > 0})
+
+
+@pytest.mark.parametrize("layout", ["dp=2,microbatches=1", "dp=2,microbatches=2"])
+def test_a_buffer_that_starts_to_keep_rows_is_written_once_or_refused(ranks, layout):
+    class Centred(Stack):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(CLASSES))
+
+    def loss(model, batch):
+        logits = logits_of(model, batch) - model.centre
+        if batch["is_late"]:
+            model.centre.lerp_(logits.detach().mean((0, 1)), 0.5)
+        return logits.square().mean()
+
+    def train():
+        each = case(Centred, loss, lambda rows, step: sequences(rows, step) | {"is_late": step > 0})
+        plain, batches = case(Centred).model, [each.batch(8, step) for step in range(3)]
+        optimizer = sgd(plain)
+        with shardwise.Trainer(each.model, sgd(each.model), loss, batches[0], layout=layout) as trainer:
+            for batch in batches:
+                plain_step(plain, optimizer, loss, batch, clip_norm=None)
+                trainer.step(batch)
+        torch.testing.assert_close(each.model.state_dict(), plain.state_dict())
+
+    with nullcontext() if layout.endswith("1") else pytest.raises(LayoutError, match="changed the buffer"):
+        ranks(2, train)
 
 
 def test_a_wrong_count_is_refused(ranks):

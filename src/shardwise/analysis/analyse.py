@@ -155,7 +155,8 @@ def trace_path(
         if found and not (must_reach and (wanted or places)):
             break
     if found is None:
-        raise failure or AssertionError
+        assert failure is not None  # Each attempt gives a result or fails.
+        raise failure
     tracing, traced, refusals = found
     structure = _structure(tracing.workload, traced, counting)
     refusals = own_backward_refusals(tracing, traced) | ({} if workload.is_merged else refusals)

@@ -6,7 +6,7 @@ from functools import partial, reduce
 
 from shardwise.analysis.loss_terms import LossNormalization
 from shardwise.analysis.rows.follow import Follower, Path
-from shardwise.analysis.rows.labels import MOST_ROWS
+from shardwise.analysis.rows.labels import MOST_DOUBLED_ROWS
 from shardwise.analysis.rows.loss import LossForm, unfollowed_loss
 from shardwise.analysis.rows.totals import Total
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, in_mode, sites_of, with_splits
@@ -59,7 +59,7 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
         why = "the loss of a batch is not the weighted mean of its slices' losses, for a reason outside torch"
         return _unfollowed(follower, why)
     if not check.sites <= found.sites:  # A larger batch may take another path, which no slice would show.
-        rows = min(rows_to_check, MOST_ROWS // 2)
+        rows = min(rows_to_check, MOST_DOUBLED_ROWS)
         forms[0] = unless_out_of_memory(partial(follow_rows, follower, workload.example, rows)) or first
     found = _with_counts(found, check)
     # The model may not run in training mode at all.

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from shardwise.analysis.rows.follow import Follower, Path
-from shardwise.analysis.rows.labels import MOST_ROWS
+from shardwise.analysis.rows.labels import MOST_DOUBLED_ROWS
 from shardwise.analysis.rows.loss import LossForm
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, sites_of, with_splits
 from shardwise.analysis.tracer import forward_only
@@ -20,7 +20,6 @@ from shardwise.spec.profile import Mixing
 
 _SEEDS = 4
 """Python's generator is seeded anew within some steps, so a step's seed may not bring its path back."""
-_MOST_ROWS = MOST_ROWS // 2
 
 
 @dataclass(frozen=True)
@@ -42,9 +41,9 @@ class NewPath:
 
 def _parts(batch: Any, batch_format: BatchFormat) -> Iterator[Any]:
     """A loss that needs whole batches gets some of its groups at a time, and at last all the rows."""
-    total, size = count_rows(batch, batch_format), _MOST_ROWS
+    total, size = count_rows(batch, batch_format), MOST_DOUBLED_ROWS
     if batch_format.needs_whole:
-        size = batch_format.runnable_rows(_MOST_ROWS // 2)
+        size = batch_format.runnable_rows(MOST_DOUBLED_ROWS // 2)
         if size < total and not why_unsplittable(batch, batch_format):
             yield from (
                 slice_rows(batch, x, x + size, batch_format) for x in range(0, total - size + 1, size)
@@ -84,7 +83,7 @@ def split_again(
     missing = {site for site in new.sites if site.scope.startswith(SPLIT) and site.function != "result"}
     merged, failure = None, None
     for batch, total, path in new.attempts(workload):
-        rows = min(max(total, 2), _MOST_ROWS) if workload.has_rows else _MOST_ROWS
+        rows = min(max(total, 2), MOST_DOUBLED_ROWS) if workload.has_rows else MOST_DOUBLED_ROWS
         try:
             more = split(_follower(workload, probe, path), batch, rows=rows)
         except Exception as error:  # The loss may need more rows than a replica has, or have no room.
@@ -96,7 +95,8 @@ def split_again(
         if not missing:
             break
     if merged is None:
-        raise failure or AssertionError
+        assert failure is not None  # Each attempt gives a result or fails.
+        raise failure
     owners = {_owner(site) for site in missing if site.function != "call"}
     splits = {
         site: None if site.scope in owners else rule

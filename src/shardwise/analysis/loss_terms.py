@@ -24,18 +24,28 @@ class LossNormalization:
     """Each with the least that its divisor can be, where the loss keeps that from zero."""
     items_per_row: float = 1.0
     """The mean weight of a row of the example, such as its number of counted tokens."""
+    divided: frozenset[Site] = frozenset()
+    """The sums that `means` divide, which therefore cannot be terms themselves."""
 
     @classmethod
     def of(cls, total: Total) -> "LossNormalization":
         if not total.sums:
-            return cls("terms" if total.means else "rows", means=dict(total.means))
-        return cls("sum" if total.is_pure_sum else "each", total.sums, dict(total.means))
+            return cls("terms" if total.means else "rows", means=dict(total.means), divided=total.divided)
+        return cls(
+            "sum" if total.is_pure_sum else "each", total.sums, dict(total.means), divided=total.divided
+        )
 
     def merged(self, other: "LossNormalization") -> "LossNormalization":
         """One that serves the paths of both."""
         by = self.by if self.by == other.by else "each"
         items_per_row = 1.0 if by == "each" else self.items_per_row
-        return LossNormalization(by, self.sums | other.sums, {**self.means, **other.means}, items_per_row)
+        return LossNormalization(
+            by,
+            self.sums | other.sums,
+            {**self.means, **other.means},
+            items_per_row,
+            self.divided | other.divided,
+        )
 
 
 class Share(NamedTuple):
@@ -64,7 +74,7 @@ class Terms(Watch):
         if not site.occurrence:
             result = func(*args, **kwargs)
             if site.function in CLAMPS and args and result.numel() == 1 and not result.requires_grad:
-                self._unclamped[result] = args[0]
+                self._unclamped[result] = args[0].detach()
             return result
         if site in self._normalization.sums:
             self.sums.append(site)
@@ -78,8 +88,9 @@ class Terms(Watch):
         return result
 
     def items_behind(self, metrics: Mapping[str, Tensor]) -> dict[str, Count]:
-        """For each metric that is one of the means, what it is a mean over."""
+        """For each metric that is one of the means, what it is a mean over. It ends the forward."""
         items = {value.data_ptr(): count for value, count in self._items}
+        self._items, self._unclamped = [], {}
         return {name: items[each.data_ptr()] for name, each in metrics.items() if each.data_ptr() in items}
 
     def _mean(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -96,7 +107,7 @@ class Terms(Watch):
                 result = torch.where(torch.as_tensor(count, device=result.device) > 0, result, 0)
         self.counts[site] = count
         if self._share is None or self._share.totals is None:
-            self._items.append((result, count))
+            self._items.append((result.detach(), count))
             return result
         whole = self._share.totals.get(site, count)
         factor = count / (whole + (whole == 0)) / self._share.rows
@@ -120,9 +131,9 @@ class Terms(Watch):
         if name in DIVISIONS and len(args) == 2 and not kwargs:
             # A plain number is more often a factor than a count.
             if isinstance(args[1], Tensor) and not args[1].requires_grad:
-                self._items.append((result, args[1]))
+                self._items.append((result.detach(), args[1]))
         elif args and name in MEANS | LOSSES and kwargs.get("reduction", "mean") in ("mean", "batchmean"):
-            self._items.append((result, _items(name, args, kwargs)))
+            self._items.append((result.detach(), _items(name, args, kwargs)))
 
 
 def _items(name: str, args: Any, kwargs: dict[str, Any]) -> Count:
@@ -130,6 +141,9 @@ def _items(name: str, args: Any, kwargs: dict[str, Any]) -> Count:
     scores: Tensor = args[0] if args else kwargs["input"]
     if name in ("cross_entropy", "nll_loss"):
         return _targets(*args, **kwargs)
+    if name in ("mse_loss", "l1_loss") and (weight := kwargs.get("weight")) is not None:
+        total: Tensor = weight.detach().sum()
+        return total
     if name == "nanmean":
         return (~scores.isnan()).sum()
     if name == "ctc_loss":

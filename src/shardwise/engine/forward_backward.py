@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardwise._torch_compat import version
 from shardwise.analysis.loss_terms import LossNormalization
 from shardwise.data.batch import batch_bytes
 from shardwise.data.rng_state import rng_state_kept
+from shardwise.data.tree import tensors_in
 from shardwise.engine.batch_splitter import BatchSplitter, LocalBatch
 from shardwise.engine.metrics import LossTotals, scalars_on_host
 from shardwise.engine.ownership import Ownership
@@ -68,10 +70,12 @@ class _Report(NamedTuple):
     is_stale: bool = False
     """Forward ran on 16-bit parameters whose masters the script had changed."""
     has_new_path: bool = False
+    wrote_batch: bool = False
     kept: frozenset[int] | None = None
     """The keys of `Outcome.kept` on all working ranks. What only some hold is garbage."""
 
     def merged(self, other: "_Report") -> "_Report":
+        kept = [each for each in (self.kept, other.kept) if each is not None]
         return _Report(
             totals=LossTotals.total((self.totals, other.totals)),
             squared_norm=self.squared_norm + other.squared_norm,
@@ -80,7 +84,8 @@ class _Report(NamedTuple):
             is_stale=self.is_stale or other.is_stale,
             checksum_sum=self.checksum_sum + other.checksum_sum,
             has_new_path=self.has_new_path or other.has_new_path,
-            kept=self.kept if other.kept is None else other.kept & (self.kept or frozenset()),
+            wrote_batch=self.wrote_batch or other.wrote_batch,
+            kept=frozenset.intersection(*kept) if kept else None,
         )
 
 
@@ -212,11 +217,15 @@ class ForwardBackward:
                 "The loss must not depend on the rank, the clock or a generator that is seeded differently "
                 "on each. Draw from torch's, numpy's or Python's global generator, which shardwise seeds."
             )
-        if report.written_buffer and split.is_split and not split.sees_whole:
+        if totals.fault:
+            raise LayoutError(
+                f"The slices of this batch do not add up: {totals.fault.why}. It made no update."
+            )
+        if report.written_buffer and split.is_split and self._paths.route != "whole_batch":
             raise LayoutError(
                 f"The forward changed the buffer {report.written_buffer}, which it did not do at set-up, and "
-                "slices of a batch change it otherwise than the whole would. Call model.train() before you "
-                "build the Trainer."
+                "slices of a batch change it otherwise than the whole would. Use microbatches=1 and no "
+                "pp, and build the Trainer in training mode, with the loss on that path."
             )
         scale = self._scale(split, totals.count)
         norm = sqrt(report.squared_norm) * scale if scale else nan
@@ -238,7 +247,12 @@ class ForwardBackward:
 
     def _revise(self, label: str, report: _Report) -> bool:
         with self._ownership.inside():
-            has_changed = self._paths.revise(label, fault=self._fault(report))
+            has_changed = self._paths.revise(
+                label,
+                fault=self._fault(report),
+                wrote_buffer=bool(report.written_buffer),
+                wrote_batch=report.wrote_batch,
+            )
         self._split.cache_clear()
         return has_changed
 
@@ -267,6 +281,9 @@ class ForwardBackward:
             earlier.scale(1 / self._scale(split, sum(mine.rows_by_replica)))
             reducer.put(earlier)
         task, versions = self._task(mine, split, reduce=reduce), self._buffers.versions()
+        inputs = [each for each in tensors_in((mine.batch, mine.whole)) if not each.is_inference()]
+        batch_versions = [version(each) for each in inputs]
+        self._paths.begin()
         counts = (
             count_before_forward(self._workload, split.normalization, x) for x in task.slices if x is not None
         )
@@ -296,6 +313,7 @@ class ForwardBackward:
             is_stale=is_stale,
             checksum_sum=self._weighted_checksum(mine, checksum),
             has_new_path=has_new_path,
+            wrote_batch=batch_versions != [version(each) for each in inputs],
             kept=frozenset(outcome.kept),
         )
 

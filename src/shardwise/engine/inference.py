@@ -61,7 +61,7 @@ class Inference:
         self._model, self._workload, self._context = model, model.workload, model.context
         self._splitter, self._progress, self._ownership = splitter, progress, ownership
         self._keeper = keeper
-        self._paths, self._in_eval_mode = paths, analysis.batches.evaluation
+        self._paths, self._at_set_up = paths, analysis.batches
         self._may_split = "dp" not in analysis.refusals
         self._rng_key = (0, 0)
         """The batches trained on, and those run here since the last of them."""
@@ -102,6 +102,11 @@ class Inference:
             return join_predictions(run(batch, on_rows, not self._splits_rows))
 
     @property
+    def _in_eval_mode(self) -> LossNormalization | None:
+        """What set-up found for eval mode, which does not cover a path that has started since."""
+        return self._at_set_up.evaluation if self._paths.rows is self._at_set_up.rows else None
+
+    @property
     def _splits_rows(self) -> bool:
         """Otherwise one rank runs each batch whole."""
         return self._may_split and (self._in_eval_mode is not None or self._paths.rows.adds_up)
@@ -116,6 +121,7 @@ class Inference:
         with workload.caches_off(), intercepted(workload.units, terms.around):
             result = terms.run(partial(workload.run, rebuilt(rows)))
         loss = weighed(terms, result, count, by_terms=by == "terms")
+        branches = {site: side for site, side in terms.branches.items() if site in self._paths.rows.agreed}
         if metrics is not None:
             terms = Terms(LossNormalization("rows"))
             with workload.autocast():
@@ -125,6 +131,7 @@ class Inference:
         if "loss" in loss.metrics:
             raise InputError('A metric is named "loss", which would hide the loss itself. Rename it.')
         totals = LossTotals.of(loss, normalization)
+        totals.branches.update(branches)
         if by == "terms" and not loss.term_counts:
             totals.fault = Mixing("outputs", "the loss has other terms in eval mode")
         return totals

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch_compat import unobserved
+from shardwise._torch_compat import unobserved, writes_first
 from shardwise.analysis.analyse import TracedPath
 from shardwise.analysis.tensor.find import plan_tensor_parallel
 from shardwise.data.tree import map_tensors
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
-from shardwise.model.watch import Site, writes_first
+from shardwise.model.watch import Site
 from shardwise.spec.layout import Layout
 from shardwise.spec.plan import Plan
 from shardwise.spec.structure import Structure
@@ -107,7 +107,7 @@ class HiddenLayers:
             with unobserved():
                 return torch.ones(x.shape, dtype=x.dtype, device=x.device) if id(x) in self._hidden else x
 
-        return arguments if in_unit or writes_first(site) else map_tensors(hidden, arguments)
+        return arguments if in_unit or writes_first(site.function) else map_tensors(hidden, arguments)
 
 
 def tensor_parallel_objections(new: TracedPath, old: TensorParallelPlan, degree: int) -> Iterator[str]:

@@ -18,8 +18,10 @@ from shardwise.engine.layout_check import (
     tensor_parallel_objections,
     with_new_crossings,
 )
+from shardwise.engine.rollback import Rollback
 from shardwise.errors import LayoutError
 from shardwise.model.probe import probing
+from shardwise.model.watch import Site
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.new_sites import late_refusal
 from shardwise.parallel.routes.task import Taken
@@ -39,7 +41,11 @@ class Paths:
     def __init__(self, model: ParallelModel, analysis: ModelAnalysis) -> None:
         self._model, self._context = model, model.context
         self.rows, self._structure = analysis.batches.rows, analysis.structure
-        self._is_stateful = bool(analysis.state.carried or analysis.structure.changed_buffers)
+        buffers = analysis.structure.changed_buffers
+        self._writes_buffers = bool(buffers)
+        self._carries_more = not set(analysis.state.carried) <= set(buffers)
+        self._rollback = Rollback(model.workload.roots)
+        model.guard.before_call = self._before_call
         layout = self._context.layout
         uses_count = model.workload.count is not None and not model.workload.batch_format.needs_whole
         self._follows_rows = layout.replicas * layout.microbatches > 1 and not uses_count
@@ -54,6 +60,16 @@ class Paths:
         assert route is not None
         return route
 
+    def begin(self) -> None:
+        """Comes before each run of a batch."""
+        self._rollback.forget()
+        if self._writes_buffers and self.may_rerun:
+            self._rollback.keep()
+
+    def _before_call(self, site: Site) -> None:
+        if self.may_rerun and site not in self.rows.sites:
+            self._rollback.keep()
+
     def note(self, taken: list[Taken]) -> bool:
         """Takes this rank's forwards of a batch, and tells whether any needs analysis."""
         graphs = compiled_graphs() if self._model.is_compiled else 0
@@ -66,7 +82,7 @@ class Paths:
         self._graphs = graphs
         return bool(self._new)
 
-    def revise(self, label: str, *, fault: Mixing | None) -> bool:
+    def revise(self, label: str, *, fault: Mixing | None, wrote_buffer: bool, wrote_batch: bool) -> bool:
         """All ranks call it. It tells whether the batch must run again, or raises if it cannot be exact.
 
         `fault` is what the slices of this batch have shown themselves.
@@ -81,14 +97,16 @@ class Paths:
         self._new, self._last = [], None
         self._model.executor.follow(self._structure)
         self._graphs = compiled_graphs() if self._model.is_compiled else 0
+        self._writes_buffers |= wrote_buffer
         if not self._has_changed(before, structure):
             return False
-        if self._is_stateful:
+        if self._carries_more or wrote_batch:
+            what = "written to the batch" if wrote_batch else "moved on the state that it carries"
             raise LayoutError(
-                "This batch takes a path that needs it to run again, and the forward keeps state that has "
-                "already moved on. It made no update. Resume from a checkpoint, with such a batch as the "
-                "example and the loss on that path."
+                f"This batch takes a path that needs it to run again, but the forward has already {what}. It "
+                "made no update. Resume from a checkpoint, and build the Trainer with the loss on that path."
             )
+        self._rollback.restore()
         return True
 
     def _has_changed(self, before: RowAnalysis, structure: Structure) -> bool:
@@ -125,6 +143,8 @@ class Paths:
                 if rows.adds_up:
                     found, splits_nothing = follow_again(workload, traced.probe, new)
                     found = rows.merged(found if found.mixing else replace(found, mixing=fault))
+                elif any(site.function == "grad" for site in new.sites):
+                    splits_nothing = follow_again(workload, traced.probe, new)[1]
                 if found.mixing:
                     more = split_again(workload, traced.probe, new, found, splits_nothing=splits_nothing)
                     found = found.merged(more)
@@ -132,7 +152,7 @@ class Paths:
                     traced = trace_path(probe, new, found.watched_units, must_reach=layout.tp * layout.pp > 1)
                 rows = found
             why = next(objections(traced, structure, self._context.plan), None)
-            if why is None and model.guard and layout.tp > 1:
+            if why is None and layout.tp > 1:
                 hiding = HiddenLayers(model.guard.known, workload.model, model.tp_plan)
                 traced = trace_path(probe, new, rows.watched_units, must_reach=True, guard=hiding)
         if why is None and layout.tp > 1:

@@ -1,6 +1,7 @@
 """`Watch`: which places in the user's code call torch. An analysis holds only for those it saw."""
 
 import sys
+import weakref
 from collections.abc import Callable, Container, Hashable
 from pathlib import Path
 from types import CodeType, FrameType
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
+from shardwise._torch_compat import l1_loss_in_full
 from shardwise.model.intercept import UnitCall
 
 T = TypeVar("T")
@@ -20,6 +22,7 @@ _FACTS = frozenset(
     | {"__repr__", "__format__"}
 )
 """Functions that compute nothing."""
+_JOINS = frozenset({"stack", "cat"})
 _OPTIONS = ("dim", "training", "reduction")
 _NUMBERED = frozenset({"sum", "nansum", "mean", "nanmean", "cross_entropy", "kl_div", "__bool__"})
 _NUMBERED |= {"binary_cross_entropy", "binary_cross_entropy_with_logits", "count_nonzero"}
@@ -74,13 +77,16 @@ class Watch(TorchFunctionMode):
         self.guard: Guard | None = None
         self._scope, self._in_unit = "", False
         self._occurrences: dict[Any, int] = {}
+        self._origins: dict[int, tuple[Callable[[], Any], Site]] = {}
 
     def run(self, forward: Callable[[], T], *, is_needed: bool = True) -> T:
         """Watches `forward`. No other mode may be entered between this call and the user's code."""
         if not is_needed:
             return forward()
         with self:
-            return self.scoped("", forward)
+            result = self.scoped("", forward)
+        self._note_origins(_RETURN, result[:1] if isinstance(result, tuple) else (result,))
+        return result
 
     def scoped(self, name: str, run: Callable[[], T]) -> T:
         """Inside `run`, sites do not depend on who called it."""
@@ -123,14 +129,29 @@ class Watch(TorchFunctionMode):
             site = site._replace(occurrence=occurrence)
         if self.guard and site not in self.guard.known:
             args, kwargs = self.guard(site, (args, kwargs), in_unit=self._in_unit)
+        if name == "l1_loss":
+            func, kwargs = l1_loss_in_full(func, kwargs, _caller(1))
         result = self.call(site, func, args, kwargs)
         if name == "__bool__":
             self.branches[site] = result
         if not (args and type(args[0]) is Tensor and not args[0].numel()):
             self.seen[site] = None
+        if name in _JOINS and args:
+            self._note_origins(site, args[0])
+        elif type(result) is Tensor and not result.ndim:
+            self._note_origins(site, args)
+            self._origins[id(result)] = weakref.ref(result), site
         return result
 
+    def _note_origins(self, site: Site, args: Any) -> None:
+        """A scalar that comes from elsewhere is a new path too: a term that was only logged until now."""
+        for each in args:
+            tensor, origin = self._origins.get(id(each), (None, None))
+            if tensor is not None and tensor() is each:
+                self.seen[site._replace(options=origin)] = None
 
+
+_RETURN = Site("", "return", (), None, 0)
 _caller = sys._getframe
 _SCOPED = Watch.scoped.__code__
 _sites: dict[Hashable, tuple[Site | None, bool]] = {}
@@ -171,12 +192,6 @@ def _classify(frame: FrameType) -> tuple[Any, CodeType]:
         kind = _OURS
     _kinds[id(code)] = kind, code
     return kind, code
-
-
-def writes_first(site: Site) -> bool:
-    """Whether the function changes its first argument in place."""
-    name = site.function
-    return name.startswith(("__i", "__set")) or (name.endswith("_") and not name.endswith("__"))
 
 
 def _option(value: Any) -> Hashable:

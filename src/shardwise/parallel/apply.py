@@ -52,14 +52,13 @@ class ParallelModel:
     executor: PipelineExecutor
     tp_plan: TensorParallelPlan
     is_compiled: bool
-    guard: NewSites | None
-    """None where every rank runs the whole model, once."""
+    guard: NewSites
 
     @property
     def is_watched(self) -> bool:
         """Whether the result could depend on a path that analysis has not seen."""
         layout = self.context.layout
-        return self.guard is not None or layout.replicas * layout.microbatches > 1
+        return self.guard.splits_model or layout.replicas * layout.microbatches > 1
 
 
 def apply_plan(
@@ -122,8 +121,6 @@ def apply_plan(
             return recompute.run(compiler.compiled(call), call_index)
 
     executor = PipelineExecutor(structure, context, reducer=reducer, fsdp=fsdp, run_unit=run_unit)
-    layout = context.layout
-    splits_model = layout.fsdp * layout.tp * layout.pp > 1 or context.plan.recomputed
     return ParallelModel(
         workload=workload,
         context=context,
@@ -135,9 +132,7 @@ def apply_plan(
         executor=executor,
         tp_plan=tp_plan,
         is_compiled=compile,
-        guard=NewSites(analysis.batches.rows.sites, workload.model, tp_plan, context)
-        if splits_model
-        else None,
+        guard=NewSites(analysis.batches.rows.sites, workload.model, tp_plan, context),
     )
 
 

@@ -1,31 +1,36 @@
-"""What a split model does at once about a call that set-up did not see, since the step might not finish."""
+"""What is done at once about a call that set-up did not see, since the step might not finish."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import nn
 
+from shardwise._torch_compat import writes_first
 from shardwise.data.tree import map_tensors
 from shardwise.errors import LayoutError
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
-from shardwise.model.watch import Site, writes_first
+from shardwise.model.watch import Site
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.tensor.parameters import whole_parameters
 
 
 class NewSites:
-    """A `watch.Guard`. It refuses a gradient inside the loss, and joins what `tp` has split for the glue."""
+    """A `watch.Guard`. A split model refuses a gradient inside the loss, and glue gets what `tp` split."""
 
     def __init__(
         self, known: Container[Site], model: nn.Module, tp_plan: TensorParallelPlan, context: ParallelContext
     ) -> None:
         self.known, self._context = known, context
+        self.before_call: Callable[[Site], None] = lambda _: None
+        layout = context.layout
+        self.splits_model = layout.fsdp * layout.tp * layout.pp > 1 or bool(context.plan.recomputed)
         self._whole_parameters = whole_parameters(model, tp_plan, context.tp)
 
     def __call__(self, site: Site, arguments: Any, *, in_unit: bool) -> Any:
-        if site.function in ("grad", "backward"):
+        self.before_call(site)
+        if self.splits_model and site.function in ("grad", "backward"):
             raise late_refusal(self._context, site, "it needs the whole model and its graph in one place")
-        if in_unit or writes_first(site) or not (makers := self._whole_parameters):
+        if in_unit or writes_first(site.function) or not (makers := self._whole_parameters):
             return arguments
         return map_tensors(lambda x: makers[id(x)]() if id(x) in makers else x, arguments)
 

@@ -69,16 +69,20 @@ class Recorder(Splitter):
             if not self.lone.exchanges or isinstance(error, ShardwiseError) or is_out_of_memory(error):
                 raise
             self.lone.is_astray = True
+        finally:  # A cycle through `lone` would keep them, and their graphs, until Python collects it.
+            self._recording, first, self._first = Recording(), self._first, None
         if self.lone.takes_gradients:
             self.on_mixing()
-        if self._first is None and not self.lone.is_astray:
+        if first is None and not self.lone.is_astray:
             kept = self.lone.used | recording.shared
             recording.tensors = {key: x for key, x in recording.tensors.items() if key in kept}
         return recording
 
     def record(self, run: Callable[[], Any], inputs: list[Tensor], rule: SplitRule | None) -> Any:
         values = (x.gathered() if x.is_gathered else x.local for x in inputs if isinstance(x, Rows))
-        if self.lone.is_astray or any(isinstance(x, Incomplete) for x in (*inputs, *values)):
+        # From here, gradients go back slice by slice, where a hook or a custom backward needs their sum.
+        needs_sum = self.has_own_backward or any(site.function == "register_hook" for site in self.watch.seen)
+        if needs_sum or self.lone.is_astray or any(isinstance(x, Incomplete) for x in (*inputs, *values)):
             self.on_mixing()
         before = self.calls, self.lone.exchanges
         result = run()

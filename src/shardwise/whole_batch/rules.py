@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise._torch_compat import writes_first
 from shardwise.data.tree import children, leaves, rebuild
 from shardwise.whole_batch.batch_norm import synchronised_batch_norm
 from shardwise.whole_batch.exchange import Exchange, Sizes
@@ -126,8 +127,7 @@ def run_locally(
 ) -> Local | Tensor | None:
     """A `Local`, a whole tensor, or None if the function needs all rows."""
     call, bare = _Call(func, arguments, sizes, exchange), name.strip("_")
-    is_in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-    if (is_in_place and not call.first.is_split) or name == "detach_":
+    if (writes_first(name) and not call.first.is_split) or name == "detach_":
         return None
     if bare in ("to", "type_as") and len(call.operands) > 1:
         return _converted(call)

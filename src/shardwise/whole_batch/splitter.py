@@ -62,6 +62,8 @@ class Splitter:
     def __init__(self, workload: Workload, splits: Splits, exchange: Exchange, seed: int) -> None:
         self.watch = Watch()
         self.calls = 0
+        self.has_own_backward = False
+        """The code around the split calls has run an `autograd.Function`."""
         self.open_units: list[int] = []
         """The places, among all calls of units, of those that were not within a split call."""
         self.unsplit_units: list[int] = []
@@ -114,11 +116,13 @@ class Splitter:
         seed_everything(self._workload.device, mix_seed(self._seed, -2, len(self.open_units)))
         return result
 
-    def _function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _function(self, apply: Any, args: Any, kwargs: Any) -> Any:
         """A backward of the user's own sees whole tensors, and one device's gradients."""
         if self._is_inside:
             return apply(*args, **kwargs)
         args, kwargs = gathered((args, kwargs))
+        is_ours = apply.__self__.__module__.startswith("shardwise.")
+        self.has_own_backward |= not is_ours and any(x.requires_grad for x in tensors_in((args, kwargs)))
         was_in_function, self._in_function = self._in_function, True
         try:
             return apply(*args, **kwargs)

@@ -9,6 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from shardwise.analysis.rows.functions import Functions
 from shardwise.analysis.rows.labels import ROWS, is_mixed
+from shardwise.analysis.rows.lineage import Lineage
 from shardwise.data.tree import tensors_in
 from shardwise.model.out_of_memory import is_out_of_memory
 
@@ -35,8 +36,8 @@ def run_checked(functions: Functions, run: Callable[[], Any], arguments: Any) ->
         fault = "cannot be followed"
     finally:
         functions.is_in_backward = False
-    if fault and any(functions.labels.entry(x) for x in tensors_in((arguments, outputs))):
-        functions.operators.events.append((0, f"the backward of {name} {fault}"))
+    if fault:
+        functions.operators.note(f"the backward of {name} {fault}", lasting=True)
     return result
 
 
@@ -58,13 +59,13 @@ def _fault(functions: Functions, node: Any, inputs: Any, outputs: Any) -> str | 
             if gradient is not None and labels.entry(output):
                 operators.label(gradient, labels.read(output) & ROWS)
         step = 2.0 ** (5 if any(x.dtype == torch.float16 for x in tensors_in(outputs)) else 20)
-        small, large = (
-            tensors_in([backward([x if x is None else x * scale for x in gradients])])
-            for scale in (1 / step, step)
-        )
-        is_linear = all(
-            _is_close(x.float() * step, y.float() / step) for x, y in zip(small, large, strict=True)
-        )
+        small = tensors_in([backward([x if x is None else x / step for x in gradients])])
+        scaled = [x if x is None else x * step for x in gradients]
+        with Lineage(tensors_in(scaled)) as lineage:
+            large = tensors_in([backward(scaled)])
+        pairs = zip(small, large, strict=True)
+        is_linear = all(_is_close(x.float() * step, y.float() / step) for x, y in pairs)
+        is_linear &= not lineage.has_offset and all(map(lineage.is_derived, large))
     found = backward(gradients)
     with operators.muted():
         for tensor, gradient in zip(inputs, found if isinstance(found, tuple) else (found,), strict=False):

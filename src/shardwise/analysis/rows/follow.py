@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from shardwise._torch_compat import functions_intercepted
+from shardwise._torch_compat import BatchNorm, functions_intercepted
 from shardwise.analysis.rows.custom_backward import run_checked
 from shardwise.analysis.rows.functions import Functions
 from shardwise.analysis.rows.labels import in_order
@@ -60,8 +60,10 @@ class Follower:
             stack.enter_context(rng_state_kept(self.workload.device))
             stack.enter_context(intercepted(self.workload.units, watch.around))
             if isinstance(watch, Functions):
-                for module in (x for root in self.roots for x in root.modules() if routes_tokens(x)):
-                    wrap_forward(stack, module, partial(_run_experts, watch), force=True)
+                for module in nn.ModuleList(self.roots).modules():
+                    if routes_tokens(module) or isinstance(module, BatchNorm):
+                        run = _run_norm if isinstance(module, BatchNorm) else _run_experts
+                        wrap_forward(stack, module, partial(run, watch), force=True)
                 stack.enter_context(functions_intercepted(partial(run_checked, watch)))
                 stack.enter_context(watch.operators)
             seed_everything(self.workload.device, self.path.seed)
@@ -105,6 +107,15 @@ def survivors(functions: Functions, expected: Sequence[Tensor]) -> list[Any]:
         if find():
             gc.collect(generation)
     return find()
+
+
+def _run_norm(functions: Functions, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Only the model's own BatchNorm layers may take a slice's statistics. The plan has a note on those."""
+    functions.is_in_norm = True
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        functions.is_in_norm = False
 
 
 def _run_experts(functions: Functions, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

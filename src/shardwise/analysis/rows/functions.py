@@ -33,7 +33,6 @@ _NUMBER_READS = frozenset({"item", "tolist", "__float__"})
 _MOST_NUMBERS = 4096
 _OTHER_READS = frozenset({"tolist", "numpy", "__array__", "data_ptr", "__dlpack__"})
 _LITERALS = frozenset({"tensor", "as_tensor", "new_tensor", "asarray"})
-_HOOKS = frozenset({"register_hook"})
 _RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _CELLS = frozenset({"lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"})
 
@@ -59,7 +58,7 @@ class Functions(Watch):
         """The scopes whose path may differ between slices: they select rows, or read a random number."""
         self.splits_nothing = False
         """The loss takes a gradient that a slice has only a part of."""
-        self.is_in_backward = self.has_read = False
+        self.is_in_backward = self.is_in_norm = self.has_read = self._has_selected = False
         self.with_gradients: list[Tensor] = []
         """The leaves to which a backward within a backward has given one."""
         self.reads: weakref.WeakSet[Read] = weakref.WeakSet()
@@ -129,14 +128,14 @@ class Functions(Watch):
         self.operators.allows_reads = self.has_read = True
         note = weakref.WeakMethod(self.operators.note)  # The number may outlive the analysis, in a log.
 
-        def on_decision() -> None:
+        def on_decision(*, lasting: bool) -> None:
             if method := note():
-                method(f"Python decides by what {site} reads of the batch")
+                method(f"Python decides by what {site} reads of the batch", lasting=lasting)
 
         numbers = Read(on_decision, self.reads).disturbed(func(tensor))
         # `float()` hands on only a plain number, whose comparisons go unseen.
         if site.function == "__float__":
-            on_decision()
+            on_decision(lasting=False)
             return float.__float__(numbers)
         return numbers
 
@@ -149,6 +148,8 @@ class Functions(Watch):
             if not is_library_code(site.module):
                 self.agreed.add(site)
                 self._last_branch[site.scope, site.stack[:1], site.stack[2:]] = site
+        elif site.function == "__bool__" and entry is not None:
+            self.operators.note(entry.cause or f"{site} branches on values of the batch", lasting=True)
         if entry is None:
             self.deciding.add(site.scope)
         result = func(tensor)
@@ -157,19 +158,19 @@ class Functions(Watch):
 
     def _special(self, key: tuple[Site, int], args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         site, name = key[0], key[0].function
+        if name == "register_hook":
+            self.operators.note(
+                f"{site} hooks a gradient, which it must see for the whole batch", lasting=True
+            )
         if not any(map(self.labels.entry, tensors)):
             return self._literal(key) if name in _LITERALS and not tensors_in(args[-1:]) else None
         if name in _OTHER_READS:
             self.operators.note(f"{site} reads values of the batch outside torch")
-        elif name in _HOOKS:
-            self.operators.events.append(
-                (0, f"{site} hooks a gradient, which it must see for the whole batch")
-            )
         elif name == "one_hot":
             self.operators.allows_reads = kwargs.get("num_classes", args[-1] if args[1:] else -1) != -1
             return self._one_hot if self.operators.allows_reads else None
         elif name in ("batch_norm", "instance_norm"):
-            is_whole = name == "batch_norm" and self._sync_batch_norm
+            is_whole = name == "batch_norm" and (self._sync_batch_norm or not self.is_in_norm)
             is_plain = len(tensors) == 1 or not any(map(self.labels.entry, tensors[1:]))
             return self._norm if is_plain and not is_whole else None
         elif name in _RECURRENT and isinstance(args[2], list | tuple) and isinstance(args[3], bool):
@@ -197,6 +198,7 @@ class Functions(Watch):
         result = func(*args, **kwargs)
         if _selects(site, tensors):
             self.deciding.add(site.scope)
+            self._has_selected = True
             if site.scope and (guard := self._guard_of(site)):
                 self.agreed.discard(guard)
         if not operators.reduced:
@@ -211,10 +213,15 @@ class Functions(Watch):
             if by_rows and not divides:
                 total = Extreme() if args[0].numel() == 1 else None
             elif by_rows or (divides and id(args[1]) in totals):
-                total = quotient(site, totals[id(args[0])], args[1], totals.get(id(args[1])))
+                total = quotient(
+                    site, totals[id(args[0])], args[1], totals.get(id(args[1])), self._has_selected
+                )
             else:
                 total = combination(site, args, kwargs, totals)
-        self._settle(site, result, total)
+        is_rounded = (
+            isinstance(result, Tensor) and not result.is_floating_point() and tensors[0].is_floating_point()
+        )
+        self._settle(site, result, None if totals and is_rounded and isinstance(total, Total) else total)
         return result
 
     def _settle(self, site: Site, result: Any, total: Total | Extreme | None) -> None:

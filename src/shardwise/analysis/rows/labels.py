@@ -19,6 +19,7 @@ from shardwise._torch_compat import storage_key
 Array = NDArray[np.int64]
 
 MOST_ROWS = 60
+MOST_DOUBLED_ROWS = MOST_ROWS // 2
 ROWS = (1 << MOST_ROWS) - 1
 POSITION = 1 << MOST_ROWS
 """Marks a number that tells where its row lies in the batch, which a slice would tell otherwise."""

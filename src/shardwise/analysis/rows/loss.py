@@ -135,7 +135,7 @@ def _with_spies(large: Any, small: Any, operators: Operators) -> Any:
     """`large`, whose lists with an entry for each row tell when Python looks into them."""
     members, fewer = children(large), children(small)
     if isinstance(large, np.ndarray) and large.shape != small.shape:
-        operators.events.append((0, "the batch has rows in a numpy array, where they cannot be followed"))
+        operators.note("the batch has rows in a numpy array, where they cannot be followed", lasting=True)
     if members is None or fewer is None:
         return large
     if len(members) == len(fewer):

@@ -10,13 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_DECISIONS = ("lt", "le", "gt", "ge", "eq", "ne", "bool", "int", "trunc", "floor", "ceil")
+_DECISIONS = ("lt", "le", "gt", "ge", "eq", "ne", "bool")
+_CONVERSIONS = ("int", "float", "round", "trunc", "floor", "ceil")
+"""They give a plain number, whose use goes unseen."""
 
 
 class Read:
     """One read. It lives for as long as any number that came from it."""
 
-    def __init__(self, on_decision: Callable[[], None], alive: "weakref.WeakSet[Read]") -> None:
+    def __init__(self, on_decision: Callable[..., None], alive: "weakref.WeakSet[Read]") -> None:
         self.on_decision = on_decision
         alive.add(self)
 
@@ -62,7 +64,7 @@ def _define(kind: Any, base: Any) -> None:
 
     def deciding(name: str) -> Callable[..., Any]:
         def method(self: Any, *others: Any) -> Any:
-            self.read.on_decision()
+            self.read.on_decision(lasting=name in _DECISIONS)
             return getattr(base, f"__{name}__")(self, *others)
 
         return method
@@ -70,7 +72,7 @@ def _define(kind: Any, base: Any) -> None:
     for name in _ARITHMETIC:
         setattr(kind, f"__{name}__", computing(name, is_reflected=False))
         setattr(kind, f"__r{name}__", computing(name, is_reflected=True))
-    for name in _DECISIONS:
+    for name in (*_DECISIONS, *_CONVERSIONS):
         setattr(kind, f"__{name}__", deciding(name))
     kind.__neg__ = lambda self: self.read.marked(-_plain(self))
     kind.__abs__ = lambda self: self.read.marked(abs(_plain(self)))

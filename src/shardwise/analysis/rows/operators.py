@@ -92,8 +92,9 @@ class Operators(DispatchMode):
         finally:
             self.is_muted = was_muted
 
-    def note(self, event: str) -> None:
-        self.events.append((self.time, event))
+    def note(self, event: str, *, lasting: bool = False) -> None:
+        """A `lasting` one counts even after the loss has been computed, as it may choose what is returned."""
+        self.events.append((-1 if lasting else self.time, event))
 
     def label(self, tensor: Tensor, labels: Array, cause: str | None = None) -> None:
         if storage_key(tensor) is None:

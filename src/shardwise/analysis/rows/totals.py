@@ -101,10 +101,10 @@ def reduction(site: Site, kwargs: dict[str, Any]) -> Total | Extreme | None:
     return Extreme() if name in _EXTREMES else None
 
 
-def quotient(site: Site, numerator: Total, divisor: Any, count: Any) -> Total | None:
+def quotient(site: Site, numerator: Total, divisor: Any, count: Any, may_be_empty: bool) -> Total | None:
     """A sum over a count, which is the `divisor`'s total, or None for a number that grows with the rows."""
-    if count is None:
-        return Total(means=frozenset({(site, 0.0)}), divided=numerator.sums)
+    if count is None:  # It may be `max(len(selection), 1)`.
+        return Total(means=frozenset({(site, float(may_be_empty))}), divided=numerator.sums)
     is_count = isinstance(count, Total) and not count.means and (count.offset == "none" or count.floor)
     if not is_count or divisor.requires_grad or divisor.numel() > 1:
         return None
@@ -123,9 +123,8 @@ def combination(
     first, other = found[0], next((each for each in operands if id(each) not in totals), None)
     is_alone, is_first = len(found) == 1, id(operands[0]) in totals
     if name in _CASTS:
-        is_rounded = name in ("long", "int") and args[0].is_floating_point()
         kept: Total | Extreme = first
-        return kept if is_first and not is_rounded else None
+        return kept if is_first else None
     if any(isinstance(each, Extreme) for each in found):
         is_scalar = all(each.numel() == 1 for each in operands if id(each) in totals)
         return Extreme() if is_alone and is_scalar else None

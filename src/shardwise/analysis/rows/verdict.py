@@ -61,6 +61,9 @@ class RowAnalysis:
     def merged(self, later: "RowAnalysis") -> "RowAnalysis":
         """One that serves the paths of both. A module that either has found to mix rows stays open."""
         mixings = [each for each in (self.mixing, later.mixing) if each]
+        normalization = self.normalization.merged(later.normalization)
+        for site in normalization.sums & normalization.divided:
+            mixings.append(Mixing("outputs", f"{site} is a term on one path, and is divided on another"))
         mixing = max(mixings, key=lambda each: _KINDS.index(each.where), default=None)
         splits = {**self.splits, **later.splits}
         for site, rule in self.splits.items():
@@ -72,9 +75,9 @@ class RowAnalysis:
                 splits[site] = None
             else:
                 splits[site] = replace(new, min_rows=max(rule.min_rows, new.min_rows))
-        adds_up = self.adds_up and later.adds_up
+        adds_up = mixing is None or mixing.where == "counts"
         return RowAnalysis(
-            self.normalization.merged(later.normalization) if adds_up else LossNormalization("rows"),
+            normalization if adds_up else LossNormalization("rows"),
             self.sites | later.sites,
             self.agreed | later.agreed if adds_up else frozenset(),
             mixing,
