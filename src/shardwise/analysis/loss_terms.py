@@ -99,6 +99,9 @@ class Terms(Watch):
             total, divisor = args
             count: Count = self._count_behind(total, divisor, self._normalization.means[site])
             result = func(total, divisor + (divisor == 0))
+        elif _is_over_weights(site.function, kwargs):
+            count = _items(site.function, args, kwargs)
+            result = func(*args, **kwargs | {"reduction": "sum"}) / (count + (count == 0))
         else:
             count, result = _items(site.function, args, kwargs), func(*args, **kwargs)
             if site.function == "nanmean":
@@ -136,13 +139,17 @@ class Terms(Watch):
             self._items.append((result.detach(), _items(name, args, kwargs)))
 
 
+def _is_over_weights(name: str, kwargs: dict[str, Any]) -> bool:
+    return name in ("mse_loss", "l1_loss") and kwargs.get("weight") is not None
+
+
 def _items(name: str, args: Any, kwargs: dict[str, Any]) -> Count:
     """What a mean is over, up to a constant factor."""
     scores: Tensor = args[0] if args else kwargs["input"]
     if name in ("cross_entropy", "nll_loss"):
         return _targets(*args, **kwargs)
-    if name in ("mse_loss", "l1_loss") and (weight := kwargs.get("weight")) is not None:
-        total: Tensor = weight.detach().sum()
+    if _is_over_weights(name, kwargs):
+        total: Tensor = kwargs["weight"].sum()
         return total
     if name == "nanmean":
         return (~scores.isnan()).sum()

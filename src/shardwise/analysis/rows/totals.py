@@ -94,6 +94,8 @@ def reduction(site: Site, kwargs: dict[str, Any]) -> Total | Extreme | None:
     name = site.function
     if name in LOSSES and (kwargs.get("size_average"), kwargs.get("reduce")) == (None, None):
         name = "sum" if kwargs.get("reduction") == "sum" else "mean"
+    if name == "mean" and getattr(kwargs.get("weight"), "requires_grad", False):
+        return None  # The count would have a gradient.
     if name in SUMS:
         return Total(sums=frozenset({site}))
     if name in MEANS:
