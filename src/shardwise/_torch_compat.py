@@ -391,6 +391,11 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
+def gradient_hooks(parameter: torch.Tensor) -> list[Callable[..., Any]]:
+    """Those of `register_hook`."""
+    return list(hooks.values()) if (hooks := parameter._backward_hooks) else []
+
+
 def has_gradient_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 

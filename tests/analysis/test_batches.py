@@ -180,7 +180,7 @@ def test_the_numbers_catch_what_the_operators_cannot_show():
     def loss(model, x):
         return rowwise(model, x) * (2 if len(x) > 6 else 1)
 
-    assert "not the weighted mean" in analysed(network(), loss, torch.randn(8, 8)).refusals["dp"]
+    assert "slices do not give its loss" in mixing(network(), loss, torch.randn(8, 8)).why
 
 
 def test_a_given_count_splits_a_mixing_loss_with_a_warning():

@@ -215,6 +215,57 @@ def test_a_buffer_that_starts_to_keep_rows_is_written_once_or_refused(ranks, lay
         ranks(2, train)
 
 
+def reversed_after_its_use(model, batch):
+    hidden = model.stem(batch["x"])
+    loss = model.head(model.body(hidden, None)).square().mean()
+    hidden.register_hook(lambda gradient: -gradient.clamp(-1e-3, 1e-3))
+    return loss
+
+
+def balanced_by_gradients(model, batch):
+    terms = token_loss(model, batch), logits_of(model, batch).square().mean()
+    norms = [torch.autograd.grad(x, model.head.weight, create_graph=True)[0].norm() for x in terms]
+    return terms[0] + norms[0] / norms[1] * terms[1]
+
+
+@pytest.mark.parametrize("loss", [reversed_after_its_use, balanced_by_gradients])
+def test_a_loss_that_looks_at_gradients_sees_the_whole_batchs(ranks, loss):
+    ranks(2, check, "dp=2", loss)
+
+
+def test_what_the_loss_keeps_for_the_script_is_the_whole_batchs(ranks):
+    def kept_and_expected():
+        kept = {}
+
+        def loss(model, batch):
+            logits = logits_of(model, batch)
+            kept.update(logits=logits.detach(), size=logits.square().mean().item())
+            return logits.mean()
+
+        each, batch = case(), sequences(7, 0)
+        loss(each.model, batch)
+        expected = dict(kept)
+        with shardwise.Trainer(each.model, sgd(each.model), loss, batch, layout="dp=2") as trainer:
+            trainer.step(batch)
+        torch.testing.assert_close(kept["logits"].cpu(), expected["logits"])
+        assert kept["size"] == pytest.approx(expected["size"], rel=1e-5)
+
+    ranks(2, kept_and_expected)
+
+
+def test_a_late_hook_on_a_parameter_must_be_linear(ranks):
+    def train():
+        each, batch = case(), sequences(7, 0)
+        with shardwise.Trainer(each.model, sgd(each.model), each.loss, batch, layout="dp=2") as trainer:
+            each.model.head.weight.register_hook(lambda gradient: gradient.triu())
+            assert trainer.gradients(batch)["head.weight"][1, 0] == 0
+            each.model.head.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+            with pytest.raises(LayoutError, match="not linear"):
+                trainer.step(batch)
+
+    ranks(2, train)
+
+
 def test_a_wrong_count_is_refused(ranks):
     with pytest.raises(InputError, match="Leave `count` out"):
         ranks(2, check, "dp=2", count="rows")

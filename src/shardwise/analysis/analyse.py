@@ -90,9 +90,18 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         if values:
             structure = without_unrepeatable(structure, probe, state, traced.rows)
             refusals |= outside.refusals | optimizer_refusals(workload.optimizer, workload.device)
-    if (mixing := batches.rows.mixing) and (state.carried or structure.changed_buffers):
-        # The other routes run forward twice.
-        batches = replace(batches, rows=replace(batches.rows, mixing=replace(mixing, where="inside")))
+    if mixing := batches.rows.mixing:
+        runs_once = mixing.where != "kept" and (state.carried or structure.changed_buffers)
+        calls = frozenset(
+            range(len(structure.calls))
+        )  # Other rows may have made more calls than the trace's.
+        mixing = replace(
+            mixing,
+            where="inside" if runs_once else mixing.where,
+            unsplit_calls=mixing.unsplit_calls & calls,
+            open_calls=mixing.open_calls & calls,
+        )
+        batches = replace(batches, rows=replace(batches.rows, mixing=mixing))
     if opaque := workload.batch_format.refusal:
         refusals["microbatches"] = opaque
     if kept_whole := batches.refusal or (None if batches.rows.mixing else opaque):
@@ -230,6 +239,10 @@ def _structure(workload: Workload, traced: Trace, counting: frozenset[str], min_
     needs_two = any(shape[0] == traced.rows and prod(shape[2:]) == 1 for shape in normalised)
     needs_two |= workload.device.type == "cpu"  # There, torch's backward on one row can be wrong.
     batch_norm = any(isinstance(module, BatchNorm) and module.training for module in norms.values())
+    # InstanceNorm's running statistics move once for each microbatch too.
+    has_statistics = any(
+        x.training and x.track_running_stats and not isinstance(x, BatchNorm) for x in norms.values()
+    )
     written = (value for call in traced.calls for value in (*call.inputs, *call.outputs) if value.overwritten)
     return Structure(
         calls=tuple(calls),
@@ -237,7 +250,7 @@ def _structure(workload: Workload, traced: Trace, counting: frozenset[str], min_
         parameters=tuple(describe_parameters(workload, traced, crossings)),
         dense_slots=frozenset(slot for value in written for _, slot in value.slots),
         changed_buffers=tuple(state),
-        batch_norm=batch_norm and not workload.sync_batch_norm,
+        batch_norm=has_statistics or (batch_norm and not workload.sync_batch_norm),
         min_rows=2 if needs_two and batch_norm else min_rows,
         parameter_dtypes=compute_dtype_names(workload),
     )

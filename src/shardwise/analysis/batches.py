@@ -52,12 +52,11 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
         check = check_slices(probe, found.normalization, rows_to_check)
     if workload.count is not None:
         return _by_given_count(probe, found, check)
-    if not check.adds_up and found.agreed:
-        why = f"the slices of a batch take different sides of {min(map(str, found.agreed))}"
+    if not check.adds_up:
+        why = "the example's slices do not give its loss"
+        if found.agreed:
+            why = f"the slices of a batch take different sides of {min(map(str, found.agreed))}"
         found = RowAnalysis.of(replace(first, mixing=why, total=Total(), sites=found.sites))
-    elif not check.adds_up:
-        why = "the loss of a batch is not the weighted mean of its slices' losses, for a reason outside torch"
-        return _unfollowed(follower, why)
     if not check.sites <= found.sites:  # A larger batch may take another path, which no slice would show.
         rows = min(rows_to_check, MOST_DOUBLED_ROWS)
         forms[0] = unless_out_of_memory(partial(follow_rows, follower, workload.example, rows)) or first
@@ -66,7 +65,9 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
     found = reduce(RowAnalysis.merged, (RowAnalysis.of(x) for x in forms if x and x.sites), found)
     if found.mixing is None:
         return BatchAnalysis(found, min_rows=check.min_rows)
-    split = unless_out_of_memory(partial(_with_splits, found, followers, forms))
+    # What the operators have missed may lie in any module of the user's.
+    only_layers = not check.adds_up and not first.agreed
+    split = unless_out_of_memory(partial(_with_splits, found, followers, forms, only_layers=only_layers))
     if split is None:
         return _unfollowed(
             follower, f"{found.mixing.why}, and the device has no room to find what can be split"
@@ -107,7 +108,11 @@ def _why_whole(workload: Workload) -> str:
 def _with_counts(found: RowAnalysis, check: SliceCheck) -> RowAnalysis:
     if found.normalization.by == "terms":
         found = replace(found, normalization=replace(found.normalization, items_per_row=check.items_per_row))
-    return found if check.is_proportional else replace(found, mixing=Mixing("counts", UNEQUAL_COUNTS))
+    return (
+        found
+        if check.is_proportional or not found.adds_up
+        else replace(found, mixing=Mixing("counts", UNEQUAL_COUNTS))
+    )
 
 
 def _follow(follower: Follower) -> LossForm | None:
@@ -115,12 +120,14 @@ def _follow(follower: Follower) -> LossForm | None:
     return unless_out_of_memory(partial(follow, 2)) or unless_out_of_memory(partial(follow, 1))
 
 
-def _with_splits(found: RowAnalysis, followers: list[Follower], forms: list[LossForm | None]) -> RowAnalysis:
+def _with_splits(
+    found: RowAnalysis, followers: list[Follower], forms: list[LossForm | None], *, only_layers: bool = False
+) -> RowAnalysis:
     merged = found
     for number, (follower, form) in enumerate(zip(followers, forms, strict=True)):
         if form is not None and (form.sites or not number):
-            example, nothing = follower.workload.example, form.splits_nothing
-            split = with_splits(found, follower, example, rows=2, opened=frozenset(), splits_nothing=nothing)
+            example = follower.workload.example
+            split = with_splits(found, follower, example, rows=2, opened=frozenset(), only_layers=only_layers)
             merged = split.merged(merged)
     return merged
 
@@ -143,17 +150,17 @@ def _unfollowed(follower: Follower, why: str) -> BatchAnalysis:
 
 def _by_given_count(probe: Probe, found: RowAnalysis, check: SliceCheck) -> BatchAnalysis:
     by = found.normalization.by
-    if not check.adds_up_by_count and not found.mixing and check.is_proportional and by != "each":
+    if not check.adds_up_by_count and found.adds_up and check.is_proportional and by != "each":
         actual = {"sum": "a sum", "rows": "a mean over rows"}.get(by, "a mean over other items")
         raise InputError(
             f"Weighted by `count`, the example's slices do not add up to its loss, which is {actual}. "
             "Leave `count` out, and it is found by itself."
         )
     warning = None
-    if found.mixing or not check.adds_up_by_count:
-        why = f" ({found.mixing.why})" if found.mixing else ""
+    if not found.adds_up or not check.adds_up_by_count:
+        why = f" ({found.mixing.why})" if found.mixing and not found.adds_up else ""
         warning = (
-            f"The loss couples rows{why}, and `count` asks to split the batch all the same. Each slice has a "
+            f"The loss mixes rows{why}, and `count` asks to split the batch all the same. Each slice has a "
             "loss of its own, so the result may differ from one device's. Leave `count` out for that result."
         )
     normalization = LossNormalization(

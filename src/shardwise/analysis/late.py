@@ -7,7 +7,6 @@ from typing import Any
 
 from shardwise.analysis.rows.follow import Follower, Path
 from shardwise.analysis.rows.labels import MOST_DOUBLED_ROWS
-from shardwise.analysis.rows.loss import LossForm
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, sites_of, with_splits
 from shardwise.analysis.tracer import forward_only
 from shardwise.data.batch import count_rows, slice_rows, why_unsplittable
@@ -53,13 +52,12 @@ def _parts(batch: Any, batch_format: BatchFormat) -> Iterator[Any]:
         yield from (slice_rows(batch, x, x + size, batch_format) for x in range(0, total, size))
 
 
-def follow_again(workload: Workload, probe: Probe, new: NewPath) -> tuple[RowAnalysis, bool]:
-    """For slices that each compute their own loss. The flag is `LossForm.splits_nothing`.
+def follow_again(workload: Workload, probe: Probe, new: NewPath) -> RowAnalysis:
+    """For slices that each compute their own loss.
 
     A path that cannot be brought back counts as mixing. `workload` has the units that the steps use.
     """
     found: RowAnalysis | None = None
-    form: LossForm | None = None
     for batch, rows, path in new.attempts(workload):
         follower = _follower(workload, probe, path)
         for count in dict.fromkeys((max(rows, 2), 2, 1)):
@@ -68,18 +66,16 @@ def follow_again(workload: Workload, probe: Probe, new: NewPath) -> tuple[RowAna
                 break
         if found and rows == 1:  # Nothing can meet in a single row, whatever path it takes.
             found = replace(found, sites=found.sites | sites_of(follower, batch))
-        if found and form and (found.mixing or found.sites.issuperset(new.sites)):
-            return found, form.splits_nothing
+        if found and (not found.adds_up or found.sites.issuperset(new.sites)):
+            return found
     why = f"{new.sites[0] if new.sites else 'the loss'} runs on a path that could not be followed"
-    return RowAnalysis(mixing=Mixing("outputs", why)), False
+    return RowAnalysis(mixing=Mixing("outputs", why))
 
 
-def split_again(
-    workload: Workload, probe: Probe, new: NewPath, found: RowAnalysis, *, splits_nothing: bool
-) -> RowAnalysis:
+def split_again(workload: Workload, probe: Probe, new: NewPath, found: RowAnalysis) -> RowAnalysis:
     """For the whole-batch route. A module whose path cannot be brought back is opened."""
     opened = frozenset(site for site, rule in found.splits.items() if rule is None)
-    split = partial(with_splits, found, opened=opened, splits_nothing=splits_nothing)
+    split = partial(with_splits, found, opened=opened)
     missing = {site for site in new.sites if site.scope.startswith(SPLIT) and site.function != "result"}
     merged, failure = None, None
     for batch, total, path in new.attempts(workload):

@@ -19,6 +19,7 @@ from shardwise.engine.batch_splitter import BatchSplitter
 from shardwise.engine.forward_backward import BatchResult, ForwardBackward
 from shardwise.engine.full_model import FullModel
 from shardwise.engine.inference import Inference, OfBatch
+from shardwise.engine.late_hooks import LateHooks
 from shardwise.engine.optimizer import ShardedOptimizer, UpdateRule, check_no_step_hooks
 from shardwise.engine.ownership import Ownership
 from shardwise.engine.paths import Paths
@@ -108,6 +109,9 @@ class Engine:
         self._ownership = Ownership(model, is_replicated=is_replicated)
         self._splitter = BatchSplitter(context, workload.batch_format, analysis.structure.min_rows)
         self._keeper = StateKeeper(model, analysis, tp_plan.divisions if context.layout.tp > 1 else ())
+        layout = context.layout
+        is_split = layout.replicas * layout.microbatches * layout.tp > 1
+        self._late_hooks = LateHooks(model.parameters.by_name if is_split else {}, context.device)
         self._paths = Paths(model, analysis)
         self._forward_backward = ForwardBackward(
             model,
@@ -286,6 +290,7 @@ class Engine:
         self._optimizer.check_unchanged()
         self._patches.check()
         self._parameters.check_unchanged()
+        self._late_hooks.check()
         self._forward_backward.check_no_other_gradients(is_accumulating=self._pending is not None)
 
     def _warn(self, message: str, *, stacklevel: int = 4) -> None:

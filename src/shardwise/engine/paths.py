@@ -10,6 +10,7 @@ from shardwise._torch_compat import compiled_graphs
 from shardwise.analysis.analyse import ModelAnalysis, trace_path
 from shardwise.analysis.late import NewPath, follow_again, split_again
 from shardwise.analysis.rows.follow import Path
+from shardwise.analysis.rows.loss import CARRIED
 from shardwise.analysis.rows.verdict import RowAnalysis
 from shardwise.engine.full_model import FullModel
 from shardwise.engine.layout_check import (
@@ -139,14 +140,13 @@ class Paths:
         with probing(workload) as probe:
             traced = trace_path(probe, new, rows.watched_units, must_reach=layout.tp * layout.pp > 1)
             if self._follows_rows:
-                found, splits_nothing = rows, False
+                found = rows
                 if rows.adds_up:
-                    found, splits_nothing = follow_again(workload, traced.probe, new)
-                    found = rows.merged(found if found.mixing else replace(found, mixing=fault))
-                elif any(site.function == "grad" for site in new.sites):
-                    splits_nothing = follow_again(workload, traced.probe, new)[1]
+                    found = follow_again(workload, traced.probe, new)
+                    self._check_nothing_kept(found, new)
+                    found = rows.merged(replace(found, mixing=fault) if found.adds_up and fault else found)
                 if found.mixing:
-                    more = split_again(workload, traced.probe, new, found, splits_nothing=splits_nothing)
+                    more = split_again(workload, traced.probe, new, found)
                     found = found.merged(more)
                 if found.watched_units != rows.watched_units and layout.pp > 1:
                     traced = trace_path(probe, new, found.watched_units, must_reach=layout.tp * layout.pp > 1)
@@ -166,6 +166,16 @@ class Paths:
         if layout.pp > 1:
             structure = with_new_crossings(structure, traced.structure)
         return _Finding(replace(rows, sites=rows.sites.union(new.sites)), structure)
+
+    def _check_nothing_kept(self, found: RowAnalysis, new: NewPath) -> None:
+        if (
+            found.mixing
+            and found.mixing.why == CARRIED
+            and self.rows.mixing
+            and self.route not in WHOLE_ROUTES
+        ):
+            why = "it reads values that earlier steps kept, which were those of one slice"
+            raise late_refusal(self._context, next(iter(new.sites), None), why)
 
     @contextmanager
     def _plain_model(self, label: str) -> Iterator[None]:

@@ -90,21 +90,25 @@ class Watch(TorchFunctionMode):
 
     def scoped(self, name: str, run: Callable[[], T]) -> T:
         """Inside `run`, sites do not depend on who called it."""
-        outer = self._scope
+        outer, origins = self._scope, self._origins
+        if name.startswith(SPLIT):
+            self._origins = {}
         if outer != SPLIT + name:
             self._scope = f"{outer}/{name}" if outer and not name.startswith(SPLIT) else name
         try:
             return run()
         finally:
-            self._scope = outer
+            self._scope, self._origins = outer, origins
 
     def around(self, call: UnitCall, run: Callable[[], Any] | None = None) -> Any:
         """Makes a unit's call, plainly or by `run`."""
         was_in_unit, self._in_unit = self._in_unit, True
         try:
-            return self.scoped(call.name, run or call.run)
+            result = self.scoped(call.name, run or call.run)
         finally:
             self._in_unit = was_in_unit
+        self._note_result(result, Site(call.name, "return", (), None, 0))
+        return result
 
     def call(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
@@ -136,15 +140,18 @@ class Watch(TorchFunctionMode):
             self.branches[site] = result
         if not (args and type(args[0]) is Tensor and not args[0].numel()):
             self.seen[site] = None
-        if name in _JOINS and args:
-            self._note_origins(site, args[0])
-        elif type(result) is Tensor and not result.ndim:
-            self._note_origins(site, args)
-            self._origins[id(result)] = weakref.ref(result), site
+        if not self._in_unit or (type(result) is Tensor and not result.ndim):
+            self._note_origins(site, args[0] if name in _JOINS and args else args)
+            self._note_result(result, site)
         return result
 
+    def _note_result(self, result: Any, origin: Site) -> None:
+        for each in result if isinstance(result, tuple) else (result,):
+            if isinstance(each, Tensor):
+                self._origins[id(each)] = weakref.ref(each), origin
+
     def _note_origins(self, site: Site, args: Any) -> None:
-        """A scalar that comes from elsewhere is a new path too: a term that was only logged until now."""
+        """An argument from elsewhere is a new path too: a term that was only logged, or a skip connection."""
         for each in args:
             tensor, origin = self._origins.get(id(each), (None, None))
             if tensor is not None and tensor() is each:

@@ -42,6 +42,8 @@ def penalty(profile: Profile, layout: Layout) -> float:
     if profile.structure.batch_norm:
         factor *= 1 + _BATCH_NORM_MARGIN * (layout.replicas > 1)
         factor *= _LAST_RESORT if layout.microbatches > 1 else 1
+    if profile.mixing and profile.mixing.where == "kept" and layout.microbatches * layout.pp > 1:
+        factor *= _LAST_RESORT
     return factor
 
 

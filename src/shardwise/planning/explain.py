@@ -178,6 +178,8 @@ def _note_on_route(problem: Problem, chosen: Priced) -> Iterator[str]:
     """How the layout keeps one device's result although rows meet."""
     mixing = problem.profile.mixing
     route = batch_route(mixing, chosen.layout)
+    if mixing and route == "slices" and chosen.layout.replicas * chosen.layout.microbatches > 1:
+        yield f"Under this layout {mixing.why}, which are those of one slice, not of the whole batch."
     if mixing is None or route == "slices":
         return
     if route == "counted_slices":

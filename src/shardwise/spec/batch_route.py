@@ -22,6 +22,6 @@ def batch_route(mixing: Mixing | None, layout: Layout) -> BatchRoute | None:
         return "slices"
     if layout.microbatches == 1 and layout.pp == 1:
         return "whole_batch"
-    if mixing.where == "counts":
-        return "counted_slices"
+    if mixing.where in ("kept", "counts"):
+        return "slices" if mixing.where == "kept" else "counted_slices"
     return "cached_outputs" if mixing.where == "outputs" else None

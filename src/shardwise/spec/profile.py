@@ -109,8 +109,9 @@ class Mixing:
     `spec.batch_route` says which route each layout then takes.
     """
 
-    where: Literal["counts", "outputs", "inside"]
-    """Rows meet only in means over different counts, or in the model's outputs, or before its last unit."""
+    where: Literal["kept", "counts", "outputs", "inside"]
+    """Rows meet only in what the loss keeps for later, or in means over different counts, or in the model's
+    outputs, or before its last unit."""
     why: str
     """As in "rows meet in mm at train.py:12"."""
     exchanges: int = 0

@@ -71,7 +71,7 @@ class Recorder(Splitter):
             self.lone.is_astray = True
         finally:  # A cycle through `lone` would keep them, and their graphs, until Python collects it.
             self._recording, first, self._first = Recording(), self._first, None
-        if self.lone.takes_gradients:
+        if self.lone.takes_gradients or any(site.function == "register_hook" for site in self.watch.seen):
             self.on_mixing()
         if first is None and not self.lone.is_astray:
             kept = self.lone.used | recording.shared
@@ -80,9 +80,12 @@ class Recorder(Splitter):
 
     def record(self, run: Callable[[], Any], inputs: list[Tensor], rule: SplitRule | None) -> Any:
         values = (x.gathered() if x.is_gathered else x.local for x in inputs if isinstance(x, Rows))
-        # From here, gradients go back slice by slice, where a hook or a custom backward needs their sum.
-        needs_sum = self.has_own_backward or any(site.function == "register_hook" for site in self.watch.seen)
-        if needs_sum or self.lone.is_astray or any(isinstance(x, Incomplete) for x in (*inputs, *values)):
+        # From here, gradients go back slice by slice, where a custom backward needs their sum.
+        if (
+            self.has_own_backward
+            or self.lone.is_astray
+            or any(isinstance(x, Incomplete) for x in (*inputs, *values))
+        ):
             self.on_mixing()
         before = self.calls, self.lone.exchanges
         result = run()

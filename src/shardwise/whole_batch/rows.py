@@ -85,6 +85,17 @@ class Rows(Tensor):
         for rows in (self, self._viewed()):
             rows.sources, rows.is_source = rows.sources | sources, False
 
+    def _hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
+        """The hook sees the whole batch's gradient, also from the uses that came before it."""
+        exchange, sizes, self._view_of = self.exchange, self.sizes, None
+
+        def on_slice(gradient: Tensor) -> Tensor:
+            whole = exchange.local_gradient(exchange.gather(gradient, sizes))
+            changed = hook(whole)
+            return exchange.cut(whole if changed is None else changed, sizes) * len(sizes)
+
+        return self.local.register_hook(on_slice)
+
     def _viewed(self) -> "Rows":
         return self if self._view_of is None else self._view_of[0]._viewed()
 
@@ -109,6 +120,8 @@ class Rows(Tensor):
                     return func(*args, **kwargs)
             if name in _OF_ANY_PART and len(tensors_in((args, kwargs))) == 1:
                 return func(first.local, *args[1:], **kwargs)
+        if name == "register_hook" and not (args[0].is_gathered and args[0]._view_of):
+            return args[0]._hook(args[1])
         if func is torch.autograd.grad:
             return _gradients(*args, **kwargs)
         args, kwargs = map_tensors(_current, (args, kwargs))

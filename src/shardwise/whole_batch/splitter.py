@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise._torch_compat import checkpoints_diverted, function_arguments_replaced
@@ -53,6 +54,25 @@ def call_site(name: str, arguments: Any) -> Site:
     return Site(SPLIT + name, "call", (), (*zip(tensor_paths(arguments), shapes, strict=True), flags), 0)
 
 
+class _SummingWatch(Watch):
+    """Completes a gradient that the loss takes of a parameter, of which each slice finds only its part."""
+
+    def __init__(self, exchange: Exchange) -> None:
+        super().__init__()
+        self._exchange = exchange
+
+    def call(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        if func is not torch.autograd.grad or site.scope.startswith(SPLIT):
+            return result
+        return tuple(
+            self._exchange.local_gradient(self._exchange.reduce(gradient))
+            if isinstance(tensor, nn.Parameter) and gradient is not None
+            else gradient
+            for tensor, gradient in zip(args[1], result, strict=True)
+        )
+
+
 class Splitter:
     """One forward of the loss on the whole batch, of which `exchange.part` is this rank's to compute.
 
@@ -60,7 +80,7 @@ class Splitter:
     """
 
     def __init__(self, workload: Workload, splits: Splits, exchange: Exchange, seed: int) -> None:
-        self.watch = Watch()
+        self.watch = _SummingWatch(exchange)
         self.calls = 0
         self.has_own_backward = False
         """The code around the split calls has run an `autograd.Function`."""

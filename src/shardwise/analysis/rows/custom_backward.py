@@ -66,7 +66,10 @@ def _fault(functions: Functions, node: Any, inputs: Any, outputs: Any) -> str | 
         pairs = zip(small, large, strict=True)
         is_linear = all(_is_close(x.float() * step, y.float() / step) for x, y in pairs)
         is_linear &= not lineage.has_offset and all(map(lineage.is_derived, large))
+    operators.counts_rows = False
     found = backward(gradients)
+    # A parameter's gradient may be a sum over rows, but no mean.
+    is_total |= operators.counts_rows
     with operators.muted():
         for tensor, gradient in zip(inputs, found if isinstance(found, tuple) else (found,), strict=False):
             if isinstance(gradient, Tensor) and labels.entry(tensor):

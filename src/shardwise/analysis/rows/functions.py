@@ -56,8 +56,6 @@ class Functions(Watch):
         """The branches on rows' values that are the whole batch's if all slices take the same side."""
         self.deciding: set[str] = set()
         """The scopes whose path may differ between slices: they select rows, or read a random number."""
-        self.splits_nothing = False
-        """The loss takes a gradient that a slice has only a part of."""
         self.is_in_backward = self.is_in_norm = self.has_read = self._has_selected = False
         self.with_gradients: list[Tensor] = []
         """The leaves to which a backward within a backward has given one."""
@@ -308,7 +306,6 @@ class Functions(Watch):
         for tensor, gradient in zip(inputs, result, strict=False):
             if gradient is not None:
                 labels, entry = self.labels.read(tensor), self.labels.entry(tensor)
-                self.splits_nothing |= entry is None and tensor.is_leaf
                 is_whole = not labels.any() or (entry is not None and entry.is_mixed)
                 why = cause or (f"rows meet in {site}" if is_whole else None)
                 self.operators.label(gradient, labels & ROWS, why)

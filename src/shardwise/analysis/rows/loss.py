@@ -18,7 +18,7 @@ from shardwise.data.tree import children, map_tensors, rebuild, tensor_paths, te
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.watch import Site
 
-_CARRIED = "the forward reads values that the last one kept of its batch"
+CARRIED = "the forward reads values that the last one kept of its batch"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class LossForm:
     sites: frozenset[Site] = frozenset()
     agreed: frozenset[Site] = frozenset()
     """Branches that all slices must take alike."""
-    splits_nothing: bool = False
+    keeps_rows: bool = False
+    """Values of the batch outlive the forward, where the script or a later step may read them."""
     writes_batch: bool = False
 
 
@@ -66,7 +67,6 @@ def unfollowed_loss(follower: Follower, batch: Any, why: str) -> LossForm:
     return LossForm(
         mixing=why,
         sites=frozenset(functions.seen),
-        splits_nothing=functions.splits_nothing,
         writes_batch=versions != list(map(version, given)),
     )
 
@@ -99,13 +99,14 @@ def _judge(follower: Follower, functions: Functions, baseline: Functions, small:
         not isinstance(total, Total) or total.offset == "clamped" or total.sums & total.divided
     ):
         mixing = "the loss is not made of sums and means over rows"
+    keeps_rows = not mixing and bool(survivors(functions, given) or functions.reads)
     mixing = mixing or _carried(follower, functions, baseline, given, run)
     return LossForm(
         mixing=mixing,
         total=Total() if mixing else replace(total, floor=0.0),
         sites=frozenset(functions.seen),
         agreed=frozenset(functions.agreed),
-        splits_nothing=functions.splits_nothing,
+        keeps_rows=keeps_rows,
         writes_batch=versions != list(map(version, given)),
     )
 
@@ -126,9 +127,9 @@ def _carried(
     if not left and not functions.has_read:
         return None
     for entry in left:
-        entry.is_mixed, entry.cause = True, _CARRIED
+        entry.is_mixed, entry.cause = True, CARRIED
     again = follower.continued(baseline, functions)
-    return run(again)[0] and _CARRIED
+    return run(again)[0] and CARRIED
 
 
 def _with_spies(large: Any, small: Any, operators: Operators) -> Any:

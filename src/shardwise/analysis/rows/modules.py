@@ -35,14 +35,18 @@ class _Leak(Exception):
 class SplitSearch:
     """Runs the loss plainly. It tries each outermost module on a slice, and its children if that fails."""
 
-    def __init__(self, follower: Follower, rows: int, opened: frozenset[Site]) -> None:
-        """A module is tried on up to `rows` rows, and on those twice over. `opened` calls are not tried."""
+    def __init__(self, follower: Follower, rows: int, opened: frozenset[Site], *, only_layers: bool) -> None:
+        """A module is tried on up to `rows` rows, and on those twice over. `opened` calls are not tried.
+
+        With `only_layers`, neither are any modules but torch's own single layers.
+        """
         self.splits: dict[Site, SplitRule | None] = dict.fromkeys(opened)
         self.sites: set[Site] = set(opened)
         """Of the modules that are split, and of the code around them."""
         self._follower, self._rows = follower, rows
         self._modules = splittable_modules(follower.workload)
-        self._leaky: set[type] = set()
+        kinds = {type(x) for x in self._modules.values() if only_layers and not _is_torch_layer(x)}
+        self._open_kinds: set[type] = kinds
         self._is_inside = False
 
     def run(self, batch: Callable[[], Any]) -> None:
@@ -80,7 +84,7 @@ class SplitSearch:
         if site not in self.splits:
             self.sites.add(site)
             self.splits[site] = None
-            if type(self._modules[name]) not in self._leaky:
+            if type(self._modules[name]) not in self._open_kinds:
                 self.splits[site] = self._inside(partial(self._find_rule, name, forward, (args, kwargs)))
         return self._inside(run) if self.splits[site] else run()
 
@@ -104,7 +108,7 @@ class SplitSearch:
                 has_leaked = True
         if has_leaked:
             if not type(module).__module__.startswith("torch."):
-                self._leaky.add(type(module))
+                self._open_kinds.add(type(module))
             raise _Restart
         return None
 
@@ -211,3 +215,7 @@ def _host_generators() -> tuple[Any, ...]:
     """Changes with each draw from Python's or numpy's generator."""
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2]
+
+
+def _is_torch_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.modules.") and next(module.children(), None) is None

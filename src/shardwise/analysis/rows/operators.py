@@ -74,6 +74,8 @@ class Operators(DispatchMode):
         self.reduced: list[Entry] = []
         """What became mixed within the current call, in a way that may add up."""
         self.allows_numbers = self.allows_reads = False
+        self.counts_rows = False
+        """Some operator has used the number of rows, as a mean over them does."""
         self._before = before
         self._call: Hashable = None
         self._counts: Counter[Hashable] = Counter()
@@ -122,6 +124,7 @@ class Operators(DispatchMode):
             self.records[key] = now
             return result
         before = self._before.get(key, now if operator.name == "clone" else None)
+        self.counts_rows |= before is not None and before.numbers != now.numbers and not operator.is_view
         if operator.is_view:
             self._check_slice(given, outputs, before, now)
             return result
@@ -166,6 +169,9 @@ class Operators(DispatchMode):
             if not is_mixed(labels := read[id(inputs[0])] & ~POSITION):
                 self.label(outputs[0], labels)
         elif outputs[0].numel():
+            self.counts_rows |= (
+                name == "mean" and before.inputs != now.inputs and before.outputs == now.outputs
+            )
             may_mix = name in REDUCTIONS or any(entry.is_mixed for entry in entries)
             self._apply(operator, given, outputs, read, may_mix=may_mix and before.outputs == now.outputs)
 

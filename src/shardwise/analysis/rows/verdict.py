@@ -24,7 +24,8 @@ from shardwise.whole_batch.cached import Recorder
 from shardwise.whole_batch.exchange import Sizes
 from shardwise.whole_batch.splitter import Splits
 
-_KINDS = ("counts", "outputs", "inside")
+_KINDS = ("kept", "counts", "outputs", "inside")
+_ADDING_UP = ("kept", "counts")
 _SEARCH_ROWS = 4
 
 
@@ -44,13 +45,14 @@ class RowAnalysis:
     @classmethod
     def of(cls, form: LossForm) -> "RowAnalysis":
         """With its `mixing`, `with_splits` must follow."""
-        mixing = Mixing("outputs", form.mixing) if form.mixing else None
+        kept = Mixing("kept", "the loss keeps values of the batch for later") if form.keeps_rows else None
+        mixing = Mixing("outputs", form.mixing) if form.mixing else kept
         return cls(LossNormalization.of(form.total), form.sites, form.agreed, mixing, {}, form.writes_batch)
 
     @property
     def adds_up(self) -> bool:
         """Each slice can compute its own loss."""
-        return self.mixing is None or self.mixing.where == "counts"
+        return self.mixing is None or self.mixing.where in _ADDING_UP
 
     @property
     def watched_units(self) -> frozenset[str]:
@@ -75,7 +77,7 @@ class RowAnalysis:
                 splits[site] = None
             else:
                 splits[site] = replace(new, min_rows=max(rule.min_rows, new.min_rows))
-        adds_up = mixing is None or mixing.where == "counts"
+        adds_up = mixing is None or mixing.where in _ADDING_UP
         return RowAnalysis(
             normalization if adds_up else LossNormalization("rows"),
             self.sites | later.sites,
@@ -119,14 +121,14 @@ def with_splits(
     *,
     rows: int,
     opened: frozenset[Site],
-    splits_nothing: bool,
+    only_layers: bool = False,
 ) -> RowAnalysis:
     """Adds the modules that the whole-batch route can split, each tried on up to `rows` rows."""
     assert found.mixing is not None
     sample, sites = _runnable(follower, batch, max(rows, _SEARCH_ROWS))
-    search = SplitSearch(follower, rows, opened)
+    search = SplitSearch(follower, rows, opened, only_layers=only_layers)
     search.run(partial(_fresh, follower, sample))
-    splits = dict.fromkeys(search.splits) if splits_nothing else search.splits
+    splits = search.splits
     mixing = _rehearsed(found.mixing, follower, sample, splits)
     return replace(found, sites=found.sites | search.sites | sites, mixing=mixing, splits=splits)
 
@@ -183,7 +185,7 @@ def _rehearsed(mixing: Mixing, follower: Follower, batch: Any, splits: Splits) -
         kept_bytes = sum(tensor.nbytes for tensor in recording.tensors.values())
     where = rehearsal.where if kept_bytes is not None and rehearsal.calls else "inside"
     return Mixing(
-        where="counts" if mixing.where == "counts" else where,
+        where=mixing.where if mixing.where in _ADDING_UP else where,
         why=mixing.why,
         exchanges=rehearsal.lone.exchanges,
         gathered_bytes=ByRows(per_row=rehearsal.lone.gathered_bytes / rows),
