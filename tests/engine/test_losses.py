@@ -183,8 +183,13 @@ def summed_and_then_divided(model, batch):
     return total / (batch["labels"] >= 0).sum() if batch["is_late"] else total / 50
 
 
-@pytest.mark.parametrize("loss", [logged_and_then_added, summed_and_then_divided])
-def test_a_scalar_that_takes_another_role_is_exact(ranks, loss):
+def over_fewer_rows(model, batch):
+    losses = logits_of(model, batch).square().mean((1, 2))
+    return losses[: len(losses) // 2 + 1 if batch["is_late"] else None].mean()
+
+
+@pytest.mark.parametrize("loss", [logged_and_then_added, summed_and_then_divided, over_fewer_rows])
+def test_a_change_that_runs_no_new_line_is_exact(ranks, loss):
     ranks(2, check, SPLIT[0], loss, lambda rows, step: sequences(rows, step) | {"is_late": step > 0})
 
 

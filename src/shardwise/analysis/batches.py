@@ -52,21 +52,23 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
         check = check_slices(probe, found.normalization, rows_to_check)
     if workload.count is not None:
         return _by_given_count(probe, found, check)
+    if not check.sites <= found.sites:  # More rows may take another path, and have more terms.
+        rows = min(rows_to_check, MOST_DOUBLED_ROWS)
+        more = unless_out_of_memory(partial(follow_rows, follower, workload.example, rows)) or first
+        found = found.merged(RowAnalysis.of(more))
+        check = check_slices(probe, found.normalization, rows_to_check) if found.adds_up else SliceCheck()
     if not check.adds_up:
         why = "the example's slices do not give its loss"
         if found.agreed:
             why = f"the slices of a batch take different sides of {min(map(str, found.agreed))}"
         found = RowAnalysis.of(replace(first, mixing=why, total=Total(), sites=found.sites))
-    if not check.sites <= found.sites:  # A larger batch may take another path, which no slice would show.
-        rows = min(rows_to_check, MOST_DOUBLED_ROWS)
-        forms[0] = unless_out_of_memory(partial(follow_rows, follower, workload.example, rows)) or first
     found = _with_counts(found, check)
     # The model may not run in training mode at all.
     found = reduce(RowAnalysis.merged, (RowAnalysis.of(x) for x in forms if x and x.sites), found)
     if found.mixing is None:
         return BatchAnalysis(found, min_rows=check.min_rows)
     # What the operators have missed may lie in any module of the user's.
-    only_layers = not check.adds_up and not first.agreed
+    only_layers = not check.adds_up and not any(form and form.agreed for form in forms)
     split = unless_out_of_memory(partial(_with_splits, found, followers, forms, only_layers=only_layers))
     if split is None:
         return _unfollowed(

@@ -1,7 +1,7 @@
 """Adding up the losses and metrics of a batch's slices, each weighted by its count."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import isclose, isnan, nan
 from typing import Self, TypeVar
@@ -49,7 +49,7 @@ class LossTotals:
     """Each one's weighted sum, and its count."""
     term_counts: dict[Site | None, float] | None = None
     """Of one slice, with its weight under None."""
-    branches: dict[Hashable, bool] = field(default_factory=dict)
+    branches: dict[Site, bool] = field(default_factory=dict)
     """The outcomes that all slices must share."""
     fault: Mixing | None = None
     """Why these slices do not add up."""

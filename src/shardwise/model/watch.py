@@ -22,6 +22,7 @@ _FACTS = frozenset(
     | {"__repr__", "__format__"}
 )
 """Functions that compute nothing."""
+_INDEXING = frozenset({"__getitem__", "__setitem__"})
 _JOINS = frozenset({"stack", "cat"})
 _OPTIONS = ("dim", "training", "reduction")
 _NUMBERED = frozenset({"sum", "nansum", "mean", "nanmean", "cross_entropy", "kl_div", "__bool__"})
@@ -119,7 +120,10 @@ class Watch(TorchFunctionMode):
         if name in _FACTS or is_compiling():
             return func(*args, **kwargs)
         key: list[Hashable] = [self._scope, name, len(args) > 1 and type(args[1]) is int and args[1] == 0]
-        if kwargs:
+        if name in _INDEXING:
+            first = args[1][0] if type(args[1]) is tuple and args[1] else args[1]
+            key[2] = _kind_of_index(first)
+        elif kwargs:
             key[2] = key[2], *[_option(kwargs[each]) for each in _OPTIONS if each in kwargs]
         frame: FrameType | None = _caller(1)
         while frame is not None and (code := frame.f_code) is not _SCOPED:
@@ -203,3 +207,9 @@ def _classify(frame: FrameType) -> tuple[Any, CodeType]:
 
 def _option(value: Any) -> Hashable:
     return value if isinstance(value, int | str | None) else None
+
+
+def _kind_of_index(index: Any) -> str:
+    if type(index) is slice:
+        return "all" if index.start is None and index.stop is None and index.step is None else "some"
+    return "tensor" if isinstance(index, Tensor) else type(index).__name__

@@ -15,6 +15,7 @@ from shardwise.parallel.context import ParallelContext
 from shardwise.setup.agreement import agreed_workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.planning import ProfiledJob, profile_and_plan
+from shardwise.spec.batch_route import batch_route
 from shardwise.spec.plan import Plan
 
 SHOW_PLAN_VARIABLE = "SHARDWISE_SHOW_PLAN"
@@ -72,6 +73,11 @@ def _announce(job: ProfiledJob, plan: Plan) -> None:
         from shardwise.report.terminal import print_plan
 
         print_plan(plan)
-    warning = job.analysis.batches.warning
+    warning, mixing = job.analysis.batches.warning, job.analysis.batches.rows.mixing
+    if mixing and batch_route(mixing, plan.layout) == "slices":
+        warning = (
+            f"Under {plan.layout} {mixing.why} for each slice alone. If the script or a later step computes "
+            "with them, the result differs from one device's. To log a value, return it as a metric."
+        )
     if warning and plan.layout.replicas * plan.layout.microbatches > 1:
         warnings.warn(warning, ShardwiseWarning, stacklevel=4)

@@ -4,7 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from math import nan
+from math import inf, nan
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,9 @@ class Functions(Watch):
         """The branches on rows' values that are the whole batch's if all slices take the same side."""
         self.deciding: set[str] = set()
         """The scopes whose path may differ between slices: they select rows, or read a random number."""
-        self.is_in_backward = self.is_in_norm = self.has_read = self._has_selected = False
+        self.is_in_backward = self.is_in_norm = self._has_selected = False
+        self.first_read = inf
+        """The `time` at which Python first read a number from the rows."""
         self.with_gradients: list[Tensor] = []
         """The leaves to which a backward within a backward has given one."""
         self.reads: weakref.WeakSet[Read] = weakref.WeakSet()
@@ -123,7 +125,7 @@ class Functions(Watch):
         return self.labels.entry(tensor) is not None and is_number and tensor.numel() <= _MOST_NUMBERS
 
     def _read_numbers(self, site: Site, func: Any, tensor: Tensor) -> Any:
-        self.operators.allows_reads = self.has_read = True
+        self.operators.allows_reads, self.first_read = True, min(self.first_read, self.operators.time)
         note = weakref.WeakMethod(self.operators.note)  # The number may outlive the analysis, in a log.
 
         def on_decision(*, lasting: bool) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class LossForm:
     agreed: frozenset[Site] = frozenset()
     """Branches that all slices must take alike."""
     keeps_rows: bool = False
-    """Values of the batch outlive the forward, where the script or a later step may read them."""
+    """Values of the batch outlive the forward, or reach Python, where later code may use them."""
     writes_batch: bool = False
 
 
@@ -85,12 +86,16 @@ def _judge(follower: Follower, functions: Functions, baseline: Functions, small:
     workload, given = follower.workload, tensors_in(large)
     versions = list(map(version, given))
 
+    reads_early = False
+
     def run(functions: Functions) -> tuple[str | None, Any]:
+        nonlocal reads_early
         operators = functions.operators
         batch = _with_spies(large, small, operators)
         loss, _ = follower.watched(lambda: workload.run(batch), functions)
         entry = operators.labels.entry(loss)
         end = entry.written_at if entry else operators.time
+        reads_early = functions.first_read < end  # A later step may compute with it.
         event = next((text for time, text in operators.events if time < end), None)
         return (entry and entry.cause) or event, entry.total if entry and entry.is_mixed else Total()
 
@@ -99,7 +104,7 @@ def _judge(follower: Follower, functions: Functions, baseline: Functions, small:
         not isinstance(total, Total) or total.offset == "clamped" or total.sums & total.divided
     ):
         mixing = "the loss is not made of sums and means over rows"
-    keeps_rows = not mixing and bool(survivors(functions, given) or functions.reads)
+    keeps_rows = not mixing and bool(reads_early or functions.reads or survivors(functions, given))
     mixing = mixing or _carried(follower, functions, baseline, given, run)
     return LossForm(
         mixing=mixing,
@@ -124,7 +129,7 @@ def _carried(
             if functions.labels.entry(tensor):
                 return f"the forward keeps values of the batch in {name}"
     left = survivors(functions, batch)
-    if not left and not functions.has_read:
+    if not left and functions.first_read == inf:
         return None
     for entry in left:
         entry.is_mixed, entry.cause = True, CARRIED

@@ -139,7 +139,8 @@ def combination(
         is_floor = isinstance(floor, int | float) and floor > 0 and len(args) + len(kwargs) == 2
         return replace(first, offset="clamped", floor=floor) if is_floor else None
     if is_alone and (name in _SCALINGS or (site.function in DIVISIONS and is_first and not kwargs)):
-        return replace(first, floor=0.0)
+        scaled: Total = replace(first, floor=0.0)
+        return scaled
     if name not in _ADDITIONS:
         return None
     is_offset = any(each.offset != "none" for each in found) or not (other is None or _is(other, 0))

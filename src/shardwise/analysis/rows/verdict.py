@@ -45,7 +45,7 @@ class RowAnalysis:
     @classmethod
     def of(cls, form: LossForm) -> "RowAnalysis":
         """With its `mixing`, `with_splits` must follow."""
-        kept = Mixing("kept", "the loss keeps values of the batch for later") if form.keeps_rows else None
+        kept = Mixing("kept", "the loss keeps or reads values of the batch") if form.keeps_rows else None
         mixing = Mixing("outputs", form.mixing) if form.mixing else kept
         return cls(LossNormalization.of(form.total), form.sites, form.agreed, mixing, {}, form.writes_batch)
 
