@@ -74,6 +74,27 @@ def lazy_gradient_penalty(model, batch):
     return loss
 
 
+def chosen_terms(before, after):
+    """Every term is computed in every step, as for logging, and one line adds up those in use."""
+
+    def loss(model, batch):
+        features = model.features(batch["x"])
+        terms = {
+            "classes": functional.cross_entropy(model.head(features), batch["labels"]),
+            "size": features.square().mean(),
+            "contrastive": contrastive(features),
+        }
+        first, *others = (terms[name] for name in (after if Clock.step >= START else before))
+        return sum(others, first)
+
+    return loss
+
+
+def once_a_sum(model, batch):
+    total = class_loss(model, batch, reduction="sum") / 4
+    return total if Clock.step == START else total / len(batch["x"])
+
+
 def late_router_loss(model, batch):
     return model(**batch, output_router_logits=Clock.step >= START).loss
 
@@ -128,6 +149,11 @@ JOBS = {
     "a penalty on parameters": Job(
         with_late_term(lambda model, _: 0.01 * sum(each.abs().sum() for each in model.parameters()))
     ),
+    "a logged term that joins the loss": Job(
+        chosen_terms(["classes", "size"], ["classes", "size", "contrastive"])
+    ),
+    "a logged term that becomes the loss": Job(chosen_terms(["classes"], ["contrastive"])),
+    "a division that one step lacks": Job(once_a_sum),
     "an annealed sum": Job(annealed_sum),
     "the hardest rows": Job(hardest_rows),
     "deep supervision": Job(deep_supervision),
