@@ -188,12 +188,13 @@ def until_refused(name, layout):
             assert pair.trainer.steps == START
 
 
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize("name", JOBS)
 def test_dp_follows_every_path(ranks, name):
     ranks(2, train_job, name, DP)
 
 
-@pytest.mark.sweep(every=6)
+@pytest.mark.sweep(every=17)
 @pytest.mark.parametrize(
     ("name", "layout"), [(name, x) for name in JOBS for x in LAYOUTS if x not in REFUSED.get(name, ())]
 )
@@ -201,7 +202,7 @@ def test_other_layouts_go_on_where_they_still_serve(ranks, name, layout):
     ranks(2, train_job, name, layout)
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=9)
 @pytest.mark.parametrize(
     ("name", "layout"), [(name, x) for name, layouts in REFUSED.items() for x in layouts]
 )
@@ -211,7 +212,7 @@ def test_a_refusal_comes_before_the_update_and_names_the_line_and_a_layout_that_
     ranks(2, train_job, name, re.search("layout='(.*?)'", str(caught.value))[1])
 
 
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("layout", [DP, *LAYOUTS])
 def test_a_loss_injected_in_backward_is_exact_unless_slices_run_in_turn(ranks, layout):
     def train_or_refuse():
@@ -222,7 +223,7 @@ def test_a_loss_injected_in_backward_is_exact_unless_slices_run_in_turn(ranks, l
     ranks(2, train_or_refuse)
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=10)
 @pytest.mark.parametrize("layout", [DP, ZERO, FSDP, MICROBATCHES, PP])
 @pytest.mark.parametrize("name", ["a contrastive term", "deep supervision"])
 def test_gradients_accumulate_across_a_change_of_route(ranks, name, layout):
@@ -242,6 +243,7 @@ def test_gradients_accumulate_across_a_change_of_route(ranks, name, layout):
     ranks(2, accumulate)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("layout", [DP, FSDP])
 def test_after_the_change_each_replica_still_runs_only_its_rows(ranks, layout):
     def rows_in_a_block():

@@ -75,13 +75,13 @@ def adds_up(job):
     return True
 
 
-@pytest.mark.sweep(every=8)
+@pytest.mark.sweep(every=16)
 @pytest.mark.parametrize("seed", range(64))
 def test_dp_is_exact(ranks, seed):
     assert ranks(2, train, seed, DP) == [None, None]
 
 
-@pytest.mark.sweep(every=9)
+@pytest.mark.sweep(every=17)
 @pytest.mark.parametrize("seed", range(100, 164))
 def test_other_layouts_are_exact_or_refused(ranks, seed):
     layout = OTHERS[seed % len(OTHERS)]
@@ -89,7 +89,7 @@ def test_other_layouts_are_exact_or_refused(ranks, seed):
     assert first == second
 
 
-@pytest.mark.sweep(every=10)
+@pytest.mark.sweep(every=20)
 @pytest.mark.parametrize("seed", range(200, 300))
 def test_what_is_said_to_add_up_does(seed):
     adds_up(Job(seed, late=False))

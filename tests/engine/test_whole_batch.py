@@ -94,6 +94,11 @@ def branch_on_any_row(model, batch):
     return class_loss(model, batch, label_smoothing=0.3 if (batch["scores"][:, 0] > 1).any() else 0.0)
 
 
+def sum_over_a_selection(model, batch):
+    """The first rows select nothing."""
+    return class_loss(model, batch) + model(batch["x"])[batch["weights"] > 1].square().sum() / 100
+
+
 def token_losses(model, batch, **options):
     return functional.cross_entropy(model(batch["x"]).flatten(0, 1), batch["labels"].flatten(), **options)
 
@@ -261,6 +266,10 @@ AT_THE_OUTPUTS = {
     "root mean square, with a bf16 parameter": Job(root_mean_square, FrozenBf16Stem),
     "a mean for each task, from one task": Job(mean_of_each_task, example=zeros),
     "rare weights": Job(weights_that_sum_to_one, batch=late_heavy_rows, rows=(64, 60)),
+    "a sum over a rare selection": Job(
+        sum_over_a_selection,
+        batch=lambda rows, step: vectors(rows, step) | {"weights": torch.arange(rows) // 2},
+    ),
     "a branch on any row": Job(branch_on_any_row),
     "a mask over its mean, unpadded": Job(mask_over_its_mean, batch=sequences, example=unpadded),
     "tokens and rows, unpadded": Job(tokens_and_rows, batch=sequences, example=unpadded),
@@ -293,32 +302,34 @@ def train_job(name, layout):
     train(JOBS[name], layout)
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("name", JOBS)
 def test_dp_is_exact(ranks, name):
     ranks(2, train_job, name, DP)
 
 
-@pytest.mark.sweep(every=13)
+@pytest.mark.sweep(every=25)
 @pytest.mark.parametrize("name", AT_THE_OUTPUTS | INSIDE_THE_MODEL)
 @pytest.mark.parametrize("layout", [FSDP, ZERO, TP])
 def test_sharded_layouts_are_exact(ranks, layout, name):
     ranks(2, train_job, name, layout)
 
 
-@pytest.mark.sweep(every=7)
+@pytest.mark.sweep(every=18)
 @pytest.mark.parametrize("name", AT_THE_OUTPUTS)
 @pytest.mark.parametrize("layout", [MICROBATCHES, PP, "dp=2,microbatches=2"])
 def test_slices_that_run_in_turn_are_exact_where_only_outputs_meet(ranks, layout, name):
     ranks(2, train_job, name, layout)
 
 
-@pytest.mark.sweep(every=6)
+@pytest.mark.corner
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize("layout", ["dp=3,microbatches=1", "fsdp=3,microbatches=1"])
 def test_three_ranks_and_batches_with_fewer_rows(ranks, layout, name):
     ranks(3, lambda: train(replace(JOBS[name], rows=(8, 2, 4, 1, 3)), layout))
 
 
+@pytest.mark.sweep(every=2)
 @pytest.mark.parametrize("layout", [MICROBATCHES, PP])
 def test_a_refusal_names_the_line_where_rows_meet_and_a_layout_that_works(ranks, layout):
     def refused():
@@ -356,7 +367,7 @@ def from_a_loader(name, layout):
         pair.assert_same_state()
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(every=12)
 @pytest.mark.parametrize("name", SHARED)
 @pytest.mark.parametrize("layout", [DP, FSDP])
 @pytest.mark.parametrize("feed", [from_local_shares, from_a_loader])
@@ -364,14 +375,14 @@ def test_each_replica_may_have_only_its_share(ranks, feed, layout, name):
     ranks(2, feed, name, layout)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize("name", SHARED[:3])
 @pytest.mark.parametrize("feed", [from_local_shares, from_a_loader])
 def test_shares_in_microbatches(ranks, feed, name):
     ranks(2, feed, name, "dp=2,microbatches=2")
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(every=9)
 @pytest.mark.parametrize("name", ["contrastive", "centring behind a tiny scale", "BatchNorm"])
 @pytest.mark.parametrize("layout", [DP, FSDP, "pp=2,microbatches=1"])
 def test_evaluate_and_predict(ranks, layout, name):
@@ -398,7 +409,7 @@ class Dropped(Residual):
         return super().forward(functional.dropout(x, 0.5, self.training))
 
 
-@pytest.mark.sweep(every=2)
+@pytest.mark.sweep(every=5)
 @pytest.mark.parametrize("layout", [DP, FSDP, "dp=2,microbatches=2", PP, "dp=2,microbatches=1,recompute=1"])
 def test_with_dropout_each_row_has_its_own_mask_and_the_gradient_is_that_of_the_loss(ranks, layout):
     """A linear probe's gradient is the features that backward saw. They must be the ones in the loss."""

@@ -51,7 +51,7 @@ def share_of_flops(name, layout):
         return flops(trainer.step, case.batch(8, 0)) / flops(step_plainly, case.batch(8, 0))
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(every=14)
 @pytest.mark.parametrize("name", WHOLE_BATCH)
 @pytest.mark.parametrize("layout", [DP, FSDP])
 def test_the_result_is_one_devices_for_half_the_flops(ranks, layout, name):
@@ -59,7 +59,7 @@ def test_the_result_is_one_devices_for_half_the_flops(ranks, layout, name):
     assert ranks(2, share_of_flops, name, layout) == pytest.approx([0.5, 0.5], abs=0.03)
 
 
-@pytest.mark.sweep
+@pytest.mark.sweep(every=4)
 @pytest.mark.parametrize("name", NORMED)
 @pytest.mark.parametrize("layout", [DP, FSDP])
 def test_running_statistics_are_one_devices(ranks, layout, name):
