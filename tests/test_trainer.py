@@ -265,7 +265,7 @@ BAD_STARTS = {
     "closure": (closure_optimizer, InputError, "LBFGS needs a closure"),
     "several optimizers": (lambda: {"optimizer": [sgd(case().model)] * 2}, InputError, "one optimizer"),
     "row counts": (
-        lambda: {"example": sequences(4, 0) | {"weights": torch.ones(3)}},
+        lambda: {"example": sequences(4, 0) | {"weights": torch.ones(3)}, "layout": "microbatches=2"},
         LayoutError,
         r"batch\['weights'\] has 3. To split it",
     ),

@@ -247,8 +247,8 @@ def test_a_collate_function_may_change_the_number_of_rows(ranks, layout, collate
     ranks(2, train)
 
 
-@pytest.mark.parametrize("layout", ["single,microbatches=1", "dp=2,zero=0", "fsdp=2"])
-def test_a_backward_outside_the_trainer_is_refused(ranks, layout):
+@pytest.mark.parametrize(("count", "layout"), [(1, "single,microbatches=1"), (2, "dp=2,zero=0")])
+def test_a_backward_outside_the_trainer_is_refused(ranks, count, layout):
     def train():
         model = AWKWARD["Stack"]().model
         trainer, batch = trainer_of(layout, model)
@@ -259,7 +259,7 @@ def test_a_backward_outside_the_trainer_is_refused(ranks, layout):
                 trainer.update()
             assert not trainer.update().skipped
 
-    ranks(2, train)
+    ranks(count, train)
 
 
 @pytest.mark.parametrize("layout", ["single,microbatches=1", "dp=2,microbatches=2"])

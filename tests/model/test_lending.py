@@ -114,7 +114,7 @@ def test_such_a_model_is_checked_with_empty_weights(ranks):
 
 def test_such_a_model_is_evaluated_on_fetched_parameters(ranks):
     def predict():
-        model, loss, batch = vars(case()).values()
+        model, loss, batch, _ = vars(case()).values()
         expected = copy.deepcopy(model)(batch(5, 0)).detach()
         trainer = shardwise.Trainer(model, sgd(model), loss, batch(5, 0), layout="fsdp=2")
         with trainer, mock.patch.object(FullModel, "_worst_shortage", return_value=2**20):
