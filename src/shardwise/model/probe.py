@@ -68,23 +68,6 @@ class Probe:
         """Inside, every parameter has values for each call that reads it. For forward only."""
         return fetched_on_demand(self._offloaded, self._fetch) if self._offloaded else nullcontext()
 
-    @contextmanager
-    def zeros_disturbed(self) -> Iterator[None]:
-        """Inside, all-zero trainable parameters hold noise. A zero gate hides everything before it."""
-        generator = torch.Generator().manual_seed(0)
-        with ExitStack() as undo:
-            for parameter in self.workload.model.parameters():
-                data = self._offloaded.get(parameter, parameter.data)
-                if parameter.requires_grad and not lacks_values(data) and _is_zero(data):
-                    noise = torch.randn(data.shape, generator=generator, device="cpu")
-                    noise /= 10 * prod(data.shape[1:]) ** 0.5
-                    if parameter in self._offloaded:
-                        undo.callback(self._offloaded.__setitem__, parameter, data)
-                        self._offloaded[parameter] = noise.to(data)
-                    else:
-                        swap_data(undo, parameter, noise.to(data))
-            yield
-
     @property
     def has_16_bit_parameters(self) -> bool:
         """Whether some parameter was given in 16 bits, and also runs in them."""
@@ -163,7 +146,3 @@ def _copy_buffers(undo: ExitStack, root: nn.Module, device: torch.device) -> Non
                 "shardwise.empty_weights(), which keeps buffers real."
             )
         ref.set(ref.tensor.to(device, copy=True))
-
-
-def _is_zero(tensor: Tensor) -> bool:
-    return not (tensor.flatten()[:1].any() or tensor.any())

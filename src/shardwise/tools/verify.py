@@ -92,6 +92,7 @@ def verify(
     if rows is not None and rows < workload.example_rows:
         workload = replace(workload, example=Stage(0, rows).batch(workload))
     norms = [each for each in arguments.model.modules() if isinstance(each, BatchNorm)]
+    norms = [] if workload.sync_batch_norm else norms
     notes = ["Dropout was off, and every row drew the same random numbers, on both sides."]
     if any(norm.training or norm.running_mean is None for norm in norms):
         notes.append("BatchNorm used running statistics. In training, it uses those of each device's rows.")
