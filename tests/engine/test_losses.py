@@ -271,6 +271,37 @@ def test_a_late_hook_on_a_parameter_must_be_linear(ranks):
     ranks(2, train)
 
 
+def test_a_known_line_that_reads_another_layers_parameter_is_a_new_path(ranks):
+    def loss(model, batch):
+        return token_loss(model, batch) + model.blocks[batch["penalised"]].up.weight.square().sum()
+
+    def batch(rows, step):
+        return sequences(rows, step) | {"penalised": step}
+
+    with pytest.raises(LayoutError, match=r"blocks\.1\.up\.weight is now read outside"):
+        ranks(2, check, "fsdp=2", loss, batch)
+
+
+def test_a_loss_that_reads_its_own_backward_is_not_split(ranks):
+    def loss(model, batch):
+        token_loss(model, batch).backward()
+        return token_loss(model, batch) / model.head.weight.grad.norm()
+
+    with pytest.raises(LayoutError, match=r"reads \.grad"):
+        ranks(2, check, "dp=2", loss)
+
+
+def test_a_teacher_in_a_functional_call_is_exact(ranks):
+    teacher = {name: 0.9 * x.detach() for name, x in case().model.named_parameters()}
+
+    def loss(model, batch):
+        weights = {name: x.to(batch["x"]) for name, x in teacher.items()}
+        target = torch.func.functional_call(model, weights, (batch["x"], None))
+        return functional.mse_loss(logits_of(model, batch), target)
+
+    ranks(2, check, "dp=2", loss)
+
+
 def test_a_wrong_count_is_refused(ranks):
     with pytest.raises(InputError, match="Leave `count` out"):
         ranks(2, check, "dp=2", count="rows")

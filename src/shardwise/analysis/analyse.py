@@ -146,7 +146,7 @@ def trace_path(
 
     def loss(model: nn.Module, batch: Any) -> Any:
         watch = Retaken(path.branches)
-        watch.guard = guard
+        watch.guard, watch.parameters = guard, workload.names_by_id
         seed_everything(workload.device, path.seed)
         with intercepted(workload.units, watch.around):
             result = watch.run(partial(workload.loss, model, batch))

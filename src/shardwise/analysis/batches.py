@@ -7,7 +7,7 @@ from functools import partial, reduce
 from shardwise.analysis.loss_terms import LossNormalization
 from shardwise.analysis.rows.follow import Follower, Path
 from shardwise.analysis.rows.labels import MOST_DOUBLED_ROWS
-from shardwise.analysis.rows.loss import LossForm, unfollowed_loss
+from shardwise.analysis.rows.loss import READS_GRADIENTS, LossForm, unfollowed_loss
 from shardwise.analysis.rows.totals import Total
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, in_mode, sites_of, with_splits
 from shardwise.analysis.slice_check import SliceCheck, check_slices
@@ -46,6 +46,8 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
     forms = [_follow(each) for each in followers]
     if (first := forms[0]) is None:
         return _unfollowed(follower, "the device has no room to follow two rows through the loss")
+    if first.reads_gradients:
+        return _unfollowed(follower, READS_GRADIENTS)
     found = RowAnalysis.of(first)
     check = SliceCheck()
     if not first.mixing or (workload.count is not None and first.sites):

@@ -7,10 +7,12 @@ from typing import Any
 
 from shardwise.analysis.rows.follow import Follower, Path
 from shardwise.analysis.rows.labels import MOST_DOUBLED_ROWS
+from shardwise.analysis.rows.loss import READS_GRADIENTS
 from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, sites_of, with_splits
 from shardwise.analysis.tracer import forward_only
 from shardwise.data.batch import count_rows, slice_rows, why_unsplittable
 from shardwise.data.batch_format import BatchFormat
+from shardwise.errors import LayoutError
 from shardwise.model.out_of_memory import unless_out_of_memory
 from shardwise.model.probe import Probe
 from shardwise.model.watch import SPLIT, Site
@@ -62,6 +64,10 @@ def follow_again(workload: Workload, probe: Probe, new: NewPath) -> RowAnalysis:
         follower = _follower(workload, probe, path)
         for count in dict.fromkeys((max(rows, 2), 2, 1)):
             if form := unless_out_of_memory(partial(follow_rows, follower, batch, count)):
+                if form.reads_gradients:
+                    raise LayoutError(
+                        f"In this step {READS_GRADIENTS}, or a layout that keeps batches whole."
+                    )
                 found = found.merged(RowAnalysis.of(form)) if found else RowAnalysis.of(form)
                 break
         if found and rows == 1:  # Nothing can meet in a single row, whatever path it takes.

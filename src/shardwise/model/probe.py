@@ -32,6 +32,8 @@ class Probe:
 
     def __init__(self, workload: Workload, offloaded: dict[Tensor, Tensor]) -> None:
         self.workload = workload
+        self._parameters = dict(workload.model.named_parameters(remove_duplicate=False))
+        """`torch.func.functional_call` puts other tensors in the model for a while."""
         self._offloaded = offloaded
         """Each parameter that is a placeholder now, with its data."""
         self._written = WeakIdKeyDictionary()
@@ -58,7 +60,7 @@ class Probe:
     def materialized(self, names: Iterable[str]) -> Iterator[None]:
         """Inside, these parameters have values on the device, for forward and backward."""
         with ExitStack() as undo:
-            for parameter in map(self.workload.model.get_parameter, names):
+            for parameter in map(self._parameters.__getitem__, names):
                 if parameter in self._offloaded:
                     swap_data(undo, parameter, self._fetch(parameter))
                     undo.callback(self._offloaded.__setitem__, parameter, self._offloaded.pop(parameter))
@@ -93,6 +95,7 @@ class Probe:
         model, device = self.workload.model, self.workload.device
         stand_ins = stand_ins_for_empty(model, device)
         swap_parameters(undo, model, stand_ins)
+        self._parameters = dict(model.named_parameters(remove_duplicate=False))
         self._offloaded.update((new, old) for old, new in stand_ins.items())
         for parameter in model.parameters():
             undo.callback(setattr, parameter, "grad", parameter.grad)

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container, Hashable, Mapping
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -76,6 +76,8 @@ class Watch(TorchFunctionMode):
         self.branches: dict[Site, bool] = {}
         """The outcome of each `if tensor:`."""
         self.guard: Guard | None = None
+        self.parameters: Mapping[int, str] = {}
+        """Their names by id. Which of them the code outside the units reads is then a part of the path."""
         self._scope, self._in_unit = "", False
         self._occurrences: dict[Any, int] = {}
         self._origins: dict[int, tuple[Callable[[], Any], Site]] = {}
@@ -135,6 +137,7 @@ class Watch(TorchFunctionMode):
         if is_numbered:
             self._occurrences[site] = occurrence = self._occurrences.get(site, 0) + 1
             site = site._replace(occurrence=occurrence)
+        given = args
         if self.guard and site not in self.guard.known:
             args, kwargs = self.guard(site, (args, kwargs), in_unit=self._in_unit)
         if name == "l1_loss":
@@ -145,7 +148,7 @@ class Watch(TorchFunctionMode):
         if not (args and type(args[0]) is Tensor and not args[0].numel()):
             self.seen[site] = None
         if not self._in_unit or (type(result) is Tensor and not result.ndim):
-            self._note_origins(site, args[0] if name in _JOINS and args else args)
+            self._note_origins(site, given[0] if name in _JOINS and given else given)
             self._note_result(result, site)
         return result
 
@@ -160,6 +163,8 @@ class Watch(TorchFunctionMode):
             tensor, origin = self._origins.get(id(each), (None, None))
             if tensor is not None and tensor() is each:
                 self.seen[site._replace(options=origin)] = None
+            elif not self._in_unit and id(each) in self.parameters:
+                self.seen[site._replace(options=self.parameters[id(each)])] = None
 
 
 _RETURN = Site("", "return", (), None, 0)

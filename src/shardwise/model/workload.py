@@ -110,6 +110,10 @@ class Workload:
         return dict(self.model.named_parameters())
 
     @property
+    def names_by_id(self) -> dict[int, str]:
+        return {id(parameter): name for name, parameter in self.model.named_parameters()}
+
+    @property
     def has_rows(self) -> bool:
         """False if batches are opaque: each then counts as one row, and is never sliced."""
         return self.batch_format.refusal is None

@@ -9,7 +9,7 @@ from shardwise._torch_compat import writes_first
 from shardwise.data.tree import map_tensors
 from shardwise.errors import LayoutError
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
-from shardwise.model.watch import Site
+from shardwise.model.watch import Site, Watch
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.tensor.parameters import whole_parameters
 
@@ -24,7 +24,11 @@ class NewSites:
         self.before_call: Callable[[Site], None] = lambda _: None
         layout = context.layout
         self.splits_model = layout.fsdp * layout.tp * layout.pp > 1 or bool(context.plan.recomputed)
+        self._names = {id(x): name for name, x in model.named_parameters()} if self.splits_model else {}
         self._whole_parameters = whole_parameters(model, tp_plan, context.tp)
+
+    def attach(self, watch: Watch) -> None:
+        watch.guard, watch.parameters = self, self._names
 
     def __call__(self, site: Site, arguments: Any, *, in_unit: bool) -> Any:
         self.before_call(site)

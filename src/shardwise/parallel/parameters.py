@@ -49,6 +49,13 @@ class Parameters:
         self.has_masters = workload.policy.has_masters(workload.model)
         """Some parameters in the model are only rounded copies of what the optimizer updates."""
         self._context = context
+        modules = workload.model.named_modules() if context.layout.fsdp > 1 else ()
+        self._slots = [
+            (f"{path}.{key}".lstrip("."), module, key, parameter)
+            for path, module in modules
+            for key, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
+        ]
+        """Where the model holds each parameter that `fsdp` gathers."""
         self._storages = storages
         self._with_masters = [each for each in storages if isinstance(each, MasterStorage)]
         self._frozen = {name: x for name, x in self.by_name.items() if name not in self.trainable}
@@ -166,6 +173,12 @@ class Parameters:
                 raise InputError(
                     f"{name} was unfrozen after the trainer was built, and the plan has no place for its "
                     "gradient. Call trainer.close(), unfreeze it, and build another Trainer."
+                )
+        for name, module, key, parameter in self._slots:
+            if getattr(module, key, None) is not parameter:
+                raise InputError(
+                    f"{name} was replaced after the trainer was built, and fsdp still gathers the old "
+                    "one. Call trainer.close(), tie or replace it, and build another Trainer."
                 )
         for _, info, address in self._addresses:
             if info.parameter.data_ptr() != address:

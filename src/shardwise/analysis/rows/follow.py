@@ -67,6 +67,7 @@ class Follower:
                 stack.enter_context(functions_intercepted(partial(run_checked, watch)))
                 stack.enter_context(watch.operators)
             seed_everything(self.workload.device, self.path.seed)
+            watch.parameters = self.workload.names_by_id
             return watch.run(forward)
 
     def baseline(self, forward: Callable[[Watch], Any], rows: int) -> Functions:

@@ -30,6 +30,7 @@ from shardwise.model.watch import DIVISIONS, Site, Watch
 
 _SCALAR_READS = frozenset({"__bool__", "item", "__int__", "__float__", "__index__"})
 _NUMBER_READS = frozenset({"item", "tolist", "__float__"})
+_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 _MOST_NUMBERS = 4096
 _OTHER_READS = frozenset({"tolist", "numpy", "__array__", "data_ptr", "__dlpack__"})
 _LITERALS = frozenset({"tensor", "as_tensor", "new_tensor", "asarray"})
@@ -57,6 +58,8 @@ class Functions(Watch):
         self.deciding: set[str] = set()
         """The scopes whose path may differ between slices: they select rows, or read a random number."""
         self.is_in_backward = self.is_in_norm = self._has_selected = False
+        self.reads_gradients = False
+        """The loss runs a backward, and then looks at a `.grad`."""
         self.first_read = inf
         """The `time` at which Python first read a number from the rows."""
         self.with_gradients: list[Tensor] = []
@@ -66,6 +69,11 @@ class Functions(Watch):
         self._before, self._branches, self._sync_batch_norm = before, branches, sync_batch_norm
         self._calls: Counter[Site] = Counter()
         self._last_branch: dict[Hashable, Site] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _GRAD and any(site.function == "backward" for site in self.seen):
+            self.reads_gradients |= not self.is_in_backward
+        return super().__torch_function__(func, types, args, kwargs)
 
     def call(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         self._calls[site] += 1

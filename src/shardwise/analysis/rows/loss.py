@@ -19,6 +19,9 @@ from shardwise.data.tree import children, map_tensors, rebuild, tensor_paths, te
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.watch import Site
 
+READS_GRADIENTS = (
+    "the loss calls backward() and reads .grad, of which a slice has only its part. Use torch.autograd.grad"
+)
 CARRIED = "the forward reads values that the last one kept of its batch"
 
 
@@ -32,6 +35,8 @@ class LossForm:
     sites: frozenset[Site] = frozenset()
     agreed: frozenset[Site] = frozenset()
     """Branches that all slices must take alike."""
+    reads_gradients: bool = False
+    """On any route, a slice has only its own part of those."""
     keeps_rows: bool = False
     """Values of the batch outlive the forward, or reach Python, where later code may use them."""
     writes_batch: bool = False
@@ -112,6 +117,7 @@ def _judge(follower: Follower, functions: Functions, baseline: Functions, small:
         sites=frozenset(functions.seen),
         agreed=frozenset(functions.agreed),
         keeps_rows=keeps_rows,
+        reads_gradients=functions.reads_gradients,
         writes_batch=versions != list(map(version, given)),
     )
 

@@ -82,7 +82,7 @@ def _forward(
     # A write to one slice would touch the others' graphs.
     batch = task.on_device(task.slices[number], is_shared=len(task.slices) * len(context.stages) > 1)
     seed_everything(context.device, seed)
-    terms.guard = task.model.guard
+    task.model.guard.attach(terms)
     outcome.taken.append(Taken([task.slices[number]], seed, terms))
     with workload.caches_off(), intercepted(workload.units, around):
         result = terms.run(partial(workload.run, batch), is_needed=task.model.is_watched)

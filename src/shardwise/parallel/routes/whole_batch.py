@@ -105,7 +105,7 @@ def _no_unit(*_: Any) -> None:
 
 
 def _taken(task: Task, splitter: Splitter) -> Taken:
-    splitter.watch.guard = task.model.guard
+    task.model.guard.attach(splitter.watch)
     return Taken([each for each in (task.own, task.whole) if each is not None], task.seed, splitter.watch)
 
 
