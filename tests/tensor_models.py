@@ -209,6 +209,11 @@ class UnevenStack(Stack):
         return torch.cat([hidden[..., :80].relu(), hidden[..., 80:].tanh()], dim=-1)
 
 
+class FadingStack(Stack):
+    def between(self, hidden):
+        return hidden + 0.0 * hidden.amax(-1, keepdim=True)
+
+
 class ResidualStack(Stack):
     def forward(self, x, gates):
         return x + super().forward(x, gates)
@@ -235,7 +240,7 @@ class Mixture(nn.Module):
 
 
 DIVIDED_STACKS = (Stack, SquareStack)
-WHOLE_STACKS = (UnevenStack, ResidualStack, DroppingStack, StackGatedByAttribute)
+WHOLE_STACKS = (UnevenStack, FadingStack, ResidualStack, DroppingStack, StackGatedByAttribute)
 LOCAL_BLOCKS = (Mlp, FusedGate, InterleavedGate, SharedSlope, FilterPerFeature, InPlace)
 GATHERED_BLOCKS = (
     LayerNormInside,

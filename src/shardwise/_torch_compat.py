@@ -400,6 +400,10 @@ def has_gradient_hooks(parameter: torch.Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     """Some wrappers never call `Optimizer.__init__`, and so have no place for hooks."""
     return any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))

@@ -26,6 +26,33 @@ def test_work_that_a_share_would_change_is_gathered_and_noted(block):
     assert "tp splits the matrices of blocks." in tp_plan.summary.notes[0]
 
 
+@pytest.mark.parametrize(
+    "across",
+    [
+        lambda hidden: hidden.amax(-1, keepdim=True),
+        lambda hidden: hidden.max(),
+        lambda hidden: hidden.sort().values,
+        lambda hidden: hidden.flip(-1),
+        lambda hidden: torch.layer_norm(hidden, hidden.shape[-1:]),
+        lambda hidden: hidden @ hidden.mT @ hidden,
+    ],
+)
+def test_a_term_across_features_is_gathered_while_its_weight_is_zero(across):
+    class FadingIn(tensor_models.Mlp):
+        def between(self, hidden, x):
+            return hidden + 0.0 * across(hidden)
+
+    assert forms(splits_of(decoder_of(FadingIn))) == [False] * 3
+
+
+def test_a_pair_with_a_backward_hook_inside_is_gathered():
+    case = decoder_of(tensor_models.Mlp)
+    case.model.blocks[0].up.register_full_backward_pre_hook(lambda *_: None)
+    case.model.blocks[1].down.register_full_backward_hook(lambda *_: None)
+    case.model.blocks[2].register_full_backward_hook(lambda *_: None)
+    assert forms(splits_of(case)) == [False, False, True]
+
+
 @pytest.mark.parametrize("block", tensor_models.WHOLE_BLOCKS)
 def test_a_weight_that_other_code_uses_stays_whole_and_is_noted(block):
     tp_plan = splits_of(decoder_of(block))

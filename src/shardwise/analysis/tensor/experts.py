@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardwise.analysis.tensor.layers import Layers, within
+from shardwise.analysis.tensor.reductions import Reductions
 from shardwise.analysis.tensor.regions import hides_dropout
 from shardwise.analysis.tensor.trials import HostCall, Noise, agree, tolerance_for
 from shardwise.analysis.trace import Node, Trace, Value
@@ -127,18 +128,24 @@ def _is_right(form: Experts, call: HostCall, noise: Noise, degree: int) -> bool:
     degree = min(degree, grains)
     even = [grains * index // degree for index in range(degree + 1)]
     with suppress(Exception):  # A wrong form usually fails on a shape, in the model's own code.
-        full = _run(form, call, noise, 0, grains)
+        whole, sharded = Reductions(), Reductions()
+        full = _run(form, call, noise, whole, 0, grains)
         # The finest shard, beside the rest, vouches for other degrees that the planner may choose.
         for stops in (even, [0, 1, grains]):
-            shards = [_run(form, call, noise, *span) for span in pairwise(stops)]
+            shards = [_run(form, call, noise, sharded, *span) for span in pairwise(stops)]
             totals = [torch.stack(each).float().sum(0) for each in zip(*shards, strict=True)]
             if not agree(totals, full, tolerance_for(full, call.workload.precision)):
                 return False
+        # The second product sums over the split features by design.
+        if any(name != "matmul" for name, _ in sharded.extents - whole.extents):
+            return False
         return bool(full[0].any() and full[0].isfinite().all())
     return False
 
 
-def _run(form: Experts, call: HostCall, noise: Noise, first: int, last: int) -> list[Tensor]:
+def _run(
+    form: Experts, call: HostCall, noise: Noise, reductions: Reductions, first: int, last: int
+) -> list[Tensor]:
     """The result on these grains of noise, and its arguments' gradients."""
     module = call.workload.model.get_submodule(form.module)
     is_stacked = module.get_parameter(form.parts[0].name).dim() == 3
@@ -163,6 +170,7 @@ def _run(form: Experts, call: HostCall, noise: Noise, first: int, last: int) -> 
                 values = values * 0
             values = values.expand(len(parameter), *values.shape[1:]) if is_stacked else values
             override(undo, module, name, values)
-        result = call.run(copy_of)
+        with reductions:
+            result = call.run(copy_of)
         incoming = noise.make(tuple(result.shape), -1).to(result.dtype)
         return [result, *torch.autograd.grad(result, leaves, incoming, materialize_grads=True)]

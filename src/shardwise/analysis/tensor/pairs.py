@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.analysis.tensor.layers import Layers, Linear, within
+from shardwise.analysis.tensor.reductions import Reductions
 from shardwise.analysis.tensor.regions import Locality, Region
 from shardwise.analysis.tensor.trials import HostCall, Noise, agree, tolerance_for
 from shardwise.data.tree import tensors_in
@@ -191,6 +192,8 @@ class _Seen:
     colwise_inputs: list[Tensor] = field(default_factory=list)
     """No sharding may change these."""
     results: list[Tensor] = field(default_factory=list)
+    extents: set[tuple[str, int]] = field(default_factory=set)
+    """See `Reductions`. One that only a shard has belongs to an operator across the split."""
 
 
 class _ShardRunner:
@@ -232,7 +235,9 @@ class _ShardRunner:
                     values = values.movedim(-1, part.dim).contiguous()
                 self._replace(undo, name, values)
             form.set_local_sizes(undo, self._model, degree, index)
-            seen.results = tensors_in(self._call.run())
+            with Reductions() as reductions:
+                seen.results = tensors_in(self._call.run())
+            seen.extents = reductions.extents
         return seen
 
     def gradients(self, seen: _Seen, division: Division, degree: int, index: int) -> list[Tensor]:
@@ -300,7 +305,7 @@ def _first_right_form(
         seen = runner.run(form, parts, index)
         shards = [division.shard(x, parts, index) for x in full.rowwise_inputs]
         is_shard = agree(seen.rowwise_inputs, shards, tolerance) and _is_undisturbed(seen, full, tolerance)
-        return seen if is_shard else None
+        return seen if is_shard and seen.extents <= full.extents else None
 
     def is_right(form: Pair) -> bool:
         totals = [torch.zeros_like(gradient) for gradient in full_gradients]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from shardwise._torch_compat import has_backward_hooks
 from shardwise.analysis.tensor.layers import Heads, Layers, Linear, common_ancestor, count_heads, within
 from shardwise.analysis.trace import Node, Trace
 
@@ -160,6 +161,10 @@ def _obstacle(region: Region, inside: set[Node], layers: Layers, trace: Trace) -
     host = region.host
     if any(within(name, host) for name in trace.changed_buffers):
         return "it changes buffers"
+    runners = {node.module for node in inside} | {row.name for row in region.rowwise}
+    for name, module in layers.modules[host].named_modules(prefix=host):
+        if name != host and has_backward_hooks(module) and any(within(runner, name) for runner in runners):
+            return "a backward hook needs the gradient of all its features"
     if any(hides_dropout(module) for module in layers.modules[host].modules()):
         return "its dropout cannot be seen in eval mode (call model.train() before this)"
     return None
