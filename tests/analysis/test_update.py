@@ -118,6 +118,15 @@ def test_wrappers_are_seen_through_and_left_as_they_were(build, ruled_out):
     assert all(map(torch.equal, parameters, weights()))
 
 
+def test_a_table_of_parameters_rules_out_the_layouts_that_would_leave_it_stale():
+    parameters = weights()
+    names, by_id, by_place = {parameters[-1]: "last"}, *(Lookahead(optim.SGD(parameters)) for _ in range(2))
+    by_id.slow, by_place.slow = {id(parameters[-1])}, [[each.detach().clone() for each in parameters]]
+    assert set(refusals(ByRule(parameters, lambda w, g, s: 0.1 * g if w in names else g))) == FLAT
+    assert set(refusals(by_id)) == FLAT
+    assert set(refusals(by_place)) == MODEL
+
+
 def test_a_refusal_names_the_operator_and_its_line():
     why = refusals(ByRule(weights(), lambda w, g, s: g - g.mean()))["fsdp"]
     assert "mean is not elementwise, at test_update.py:" in why

@@ -1,9 +1,11 @@
 """Guards: a parameter that this rank lacks, or holds a shard of, while the script can reach it.
 
 A guarded parameter is the same object, under a class that sees each use. Elementwise work is done on this
-rank's elements, which gives the right result as every rank does the same. Any other use of the values raises.
+rank's elements, which gives the right result as every rank does the same. Any other use of the values raises,
+except that an idle rank, which trains nothing, gets NaN for a single number that the script may only log.
 """
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
@@ -19,7 +21,7 @@ from shardwise._torch_compat import (
 )
 from shardwise.analysis.update.operators import is_pointwise, takes_only_shape
 from shardwise.data.tree import map_tensors, tensors_in
-from shardwise.errors import InputError
+from shardwise.errors import InputError, ShardwiseWarning
 from shardwise.model.local_shard import take_shard
 from shardwise.model.placeholders import placeholder
 from shardwise.spec.shard import ShardSpec
@@ -52,12 +54,21 @@ class Part:
     """The tensors among these are split like the parameter."""
     is_lost: bool = False
     """Its trainer was closed without gathering it."""
+    is_idle: bool = False
+    """This rank takes no part in training."""
+    is_state: bool = False
+    """It is a tensor of the optimizer's state, which `gathered` does not gather."""
 
     def refuse(self, use: str) -> NoReturn:
         if self.is_lost:
             raise InputError(
                 f"{use} needs the values of {self.name}, which its trainer did not give back when it was "
                 "closed. Before closing, use trainer.export(), or `with trainer.gathered() as model:`."
+            )
+        if self.is_state:
+            raise InputError(
+                f"{use} needs all of {self.name}, and this rank holds only a shard of it. Do that after "
+                "trainer.close(), or use layout='dp=N,zero=0'."
             )
         held = "none" if self.spec is None else "only a shard"
         raise InputError(
@@ -113,8 +124,8 @@ class Guards:
         self._classes = [(x, type(x), _guarded_class(type(x), part)) for x, part in parts.items()]
 
     def put_on(self) -> None:
-        for parameter, _, guarded in self._classes:
-            parameter.__class__ = guarded
+        for parameter, _, guarded_class in self._classes:
+            parameter.__class__ = guarded_class
 
     def take_off(self) -> None:
         for parameter, plain, _ in self._classes:
@@ -126,6 +137,13 @@ def unguard_lost(parameters: Iterable[Tensor]) -> None:
     for parameter in parameters:
         if isinstance(parameter, Guarded) and isinstance(parameter, nn.Parameter) and parameter.part.is_lost:
             parameter.__class__ = type(parameter).__bases__[1]
+
+
+def guarded(part: Part, values: Tensor) -> Tensor:
+    """A tensor of the full shape, of which this rank has `values`."""
+    tensor = placeholder(part.full_shape, values.dtype, values.device).as_subclass(Guarded)
+    tensor.part = replace(part, values=values)
+    return tensor
 
 
 def _guarded_class(plain: Any, part: Part) -> Any:
@@ -183,20 +201,52 @@ def _on_local_elements(part: Part, use: str, func: Any, args: Any, kwargs: dict[
         return local
 
     try:
-        args, kwargs = map_tensors(localise, (args, kwargs))
+        local_args, local_kwargs = map_tensors(localise, (args, kwargs))
         with _ElementwiseOnly(others):
-            result = func(*args, **kwargs)
+            result = func(*local_args, **local_kwargs)
     except (RuntimeError, TypeError, IndexError, ValueError):
         result = NotImplemented
     if use == "__setitem__" and result is None:
         return None
     if not isinstance(result, Tensor):
-        part.refuse(use)
+        return _on_idle_rank(part, use, func, args, kwargs) if part.is_idle else part.refuse(use)
     if id(result) in owners and use not in _VIEWS:
         return owners[id(result)]
-    guarded = placeholder(part.full_shape, result.dtype, result.device).as_subclass(Guarded)
-    guarded.part = replace(part, values=result)
-    return guarded
+    return guarded(part, result)
+
+
+def _on_idle_rank(part: Part, use: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Calls `func` on placeholders. A single number is let out, and a larger tensor stays guarded."""
+
+    def unguarded(x: Tensor) -> Tensor:
+        return placeholder(x.part.full_shape, x.dtype, x.device) if isinstance(x, Guarded) else x
+
+    try:
+        args, kwargs = map_tensors(unguarded, (args, kwargs))
+        with _ReadOnly():
+            result = func(*args, **kwargs)
+    except (RuntimeError, TypeError, IndexError, ValueError):
+        result = NotImplemented
+    if isinstance(result, Tensor) and result.ndim:
+        return guarded(replace(part, full_shape=tuple(result.shape)), result.new_empty(0))
+    if not isinstance(result, Tensor | float | int):
+        part.refuse(use)
+    warnings.warn(
+        "This rank is idle and holds no parameters, so a number that it computes from one is NaN or "
+        "meaningless. Log it on rank 0, or compute it inside `with trainer.gathered() as model:`.",
+        ShardwiseWarning,
+        stacklevel=1,  # One place, so that it is shown once.
+    )
+    return result
+
+
+class _ReadOnly(DispatchMode):
+    """Raises for any write."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if list(tensors_in(written_arguments(func, args, kwargs or {}))):
+            raise TypeError(f"{func} writes to a tensor")
+        return func(*args, **(kwargs or {}))
 
 
 class _ElementwiseOnly(DispatchMode):

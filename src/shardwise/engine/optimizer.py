@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from shardwise._torch_compat import blend_all, has_step_hooks, scale_all
 from shardwise.engine.optimizer_watch import WatchedStep, WritesBetweenSteps
+from shardwise.engine.state_by_parameter import redirect_state, restore_state
 from shardwise.errors import InputError
 from shardwise.model.local_shard import LocalShard, take_shard
 from shardwise.model.optimizer import is_per_element, scalar_state_keys, state_device, states_in
@@ -74,6 +75,11 @@ class ShardedOptimizer:
                 states.pop(shard.tensor, None)
             self._move_state("Trainer", states, self._originals, self.shards, context.working_ranks)
         self._point_at({shard.name: shard.tensor for shard in self.shards})
+        pairs = ((parameters.by_name[shard.name], shard) for shard in self.shards)
+        self._stand_ins = {
+            id(parameter): shard for parameter, shard in pairs if shard.tensor is not parameter
+        }
+        redirect_state(optimizer, self._stand_ins)
         self._sizes = self._group_sizes()
         self._step = WatchedStep(optimizer, context, parameters)
         self.writes = WritesBetweenSteps(optimizer, context, parameters)
@@ -90,6 +96,7 @@ class ShardedOptimizer:
         scale *= rule.clipping(norm)
         if scale != 1:
             scale_all([tensor.grad for tensor in tensors if tensor.grad is not None], scale)
+        redirect_state(self._optimizer, self._stand_ins)  # `load_state_dict` leaves a plain dict.
         self._step()
         with self._context.in_collectives():
             publishing = self._parameters.publish()
@@ -116,11 +123,13 @@ class ShardedOptimizer:
         return sum(each.nbytes for state in states for each in state.values() if isinstance(each, Tensor))
 
     def gather_state(self) -> None:
+        restore_state(self._optimizer)
         for states in states_in(self._optimizer):
             self._move_state("close", states, self.shards, self._originals, self._context.all_ranks)
         self.shards = self._originals
 
     def close(self) -> None:
+        restore_state(self._optimizer)
         for group, given in zip(self._optimizer.param_groups, self._groups, strict=False):
             for key in given.keys() & {"params", "param_names"}:
                 group[key] = given[key]

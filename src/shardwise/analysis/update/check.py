@@ -15,6 +15,7 @@ from torch import Tensor, nn, optim
 from torch.optim import Optimizer
 
 from shardwise._torch_compat import has_own_step, has_step_hooks
+from shardwise.analysis.update.tables import find_table
 from shardwise.analysis.update.watch import Finding, Need, UpdateWatch
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.model.optimizer import optimized, set_mode, state_device, states_in
@@ -67,6 +68,9 @@ class _Check:
         # No operator shows a use of a parameter's place in its group, or of a table that has it as a key.
         if self._expected:
             self._attempt(self._on_subset, Need.WHOLE_MODEL, "a subset of the parameters")
+        # The trials have only a few of the parameters, and share the optimizer's closures.
+        if table := find_table(self._optimizer):
+            self._reasons.setdefault(table.need, table.reason(self._optimizer))
         if not self._reasons:
             self._attempt(self._on_flat_shards, Need.UNFLATTENED, "flat shards of the parameters")
         return self._reasons
