@@ -137,8 +137,13 @@ class Paths:
     def _analyse(self, new: NewPath, fault: Mixing | None) -> _Finding:
         model, layout, rows = self._model, self._context.layout, self.rows
         workload, structure = replace(model.workload, example=new.batches[0]), self._structure
+        plain = new
+        if (
+            self.route in WHOLE_ROUTES
+        ):  # Split calls hide where tensors come from, and a plain trace does not.
+            plain = replace(new, sites=tuple(x for x in new.sites if not isinstance(x.options, Site)))
         with probing(workload) as probe:
-            traced = trace_path(probe, new, rows.watched_units, must_reach=layout.tp * layout.pp > 1)
+            traced = trace_path(probe, plain, rows.watched_units, must_reach=layout.tp * layout.pp > 1)
             if self._follows_rows:
                 found = rows
                 if rows.adds_up:
@@ -149,12 +154,14 @@ class Paths:
                     more = split_again(workload, traced.probe, new, found)
                     found = found.merged(more)
                 if found.watched_units != rows.watched_units and layout.pp > 1:
-                    traced = trace_path(probe, new, found.watched_units, must_reach=layout.tp * layout.pp > 1)
+                    traced = trace_path(
+                        probe, plain, found.watched_units, must_reach=layout.tp * layout.pp > 1
+                    )
                 rows = found
             why = next(objections(traced, structure, self._context.plan), None)
             if why is None and layout.tp > 1:
                 hiding = HiddenLayers(model.guard.known, workload.model, model.tp_plan)
-                traced = trace_path(probe, new, rows.watched_units, must_reach=True, guard=hiding)
+                traced = trace_path(probe, plain, rows.watched_units, must_reach=True, guard=hiding)
         if why is None and layout.tp > 1:
             why = next(tensor_parallel_objections(traced, model.tp_plan, layout.tp), None)
         if why is None and rows.mixing and batch_route(rows.mixing, layout) is None:
