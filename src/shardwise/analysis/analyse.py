@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from math import prod
+from math import isqrt, prod
 from typing import Any
 
 from torch import nn
@@ -16,6 +16,7 @@ from shardwise.analysis.cuts import Crossings
 from shardwise.analysis.late import NewPath
 from shardwise.analysis.outside import Outside, find_outside
 from shardwise.analysis.parameter_uses import compute_dtype_names, describe_parameters
+from shardwise.analysis.regrouping import NEWS
 from shardwise.analysis.reruns import without_unrepeatable
 from shardwise.analysis.rows.follow import Retaken
 from shardwise.analysis.slice_check import FEWEST_ROWS
@@ -141,7 +142,7 @@ def trace_path(
     probe: Probe, new: NewPath, counting: frozenset[str], *, must_reach: bool, guard: Guard | None = None
 ) -> TracedPath:
     """Traces the rows, and takes the branches, that led a step to a new path."""
-    workload, wanted = probe.workload, {x for x in new.sites if not x.scope.startswith(SPLIT)}
+    workload, wanted = probe.workload, {x for x in new.sites if not x.scope.startswith((SPLIT, NEWS))}
     places = {(x.function, x.stack[:2]) for x in new.sites if x.stack}
 
     def loss(model: nn.Module, batch: Any) -> Any:
@@ -200,6 +201,8 @@ def _rows_to_check(workload: Workload, traced: Trace) -> int:
     outputs = (value for node in traced.nodes for value in node.outputs if not value.is_view)
     largest = max(prod(value.shape) * value.dtype.itemsize for value in outputs)
     fitting = _CHECK_BYTES * traced.rows // max(largest, 1)
+    if (collation := workload.batch_format.collation) and collation.is_packed:
+        fitting = isqrt(fitting * traced.rows)  # A pack's mask grows with the square of its length.
     return max(FEWEST_ROWS, min(workload.example_rows, 32, fitting))
 
 

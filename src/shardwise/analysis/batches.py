@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 
 from shardwise.analysis.loss_terms import LossNormalization
+from shardwise.analysis.regrouping import check_regrouping
 from shardwise.analysis.rows.follow import Follower, Path
 from shardwise.analysis.rows.labels import MOST_DOUBLED_ROWS
 from shardwise.analysis.rows.loss import READS_GRADIENTS, LossForm, unfollowed_loss
@@ -59,9 +60,10 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
         more = unless_out_of_memory(partial(follow_rows, follower, workload.example, rows)) or first
         found = found.merged(RowAnalysis.of(more))
         check = check_slices(probe, found.normalization, rows_to_check) if found.adds_up else SliceCheck()
-    if not check.adds_up:
-        why = "the example's slices do not give its loss"
-        if found.agreed:
+    regrouping = check_regrouping(probe, found.normalization) if found.adds_up else None
+    if regrouping or not check.adds_up:
+        why = regrouping or "the example's slices do not give its loss"
+        if found.agreed and not regrouping:
             why = f"the slices of a batch take different sides of {min(map(str, found.agreed))}"
         found = RowAnalysis.of(replace(first, mixing=why, total=Total(), sites=found.sites))
     found = _with_counts(found, check)
@@ -70,7 +72,7 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
     if found.mixing is None:
         return BatchAnalysis(found, min_rows=check.min_rows)
     # What the operators have missed may lie in any module of the user's.
-    only_layers = not check.adds_up and not any(form and form.agreed for form in forms)
+    only_layers = not (check.adds_up or regrouping) and not any(form and form.agreed for form in forms)
     split = unless_out_of_memory(partial(_with_splits, found, followers, forms, only_layers=only_layers))
     if split is None:
         return _unfollowed(

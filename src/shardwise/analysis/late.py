@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from shardwise.analysis.regrouping import NEWS, check_regrouping
 from shardwise.analysis.rows.follow import Follower, Path
 from shardwise.analysis.rows.labels import MOST_DOUBLED_ROWS
 from shardwise.analysis.rows.loss import READS_GRADIENTS
@@ -12,6 +13,7 @@ from shardwise.analysis.rows.verdict import RowAnalysis, follow_rows, sites_of, 
 from shardwise.analysis.tracer import forward_only
 from shardwise.data.batch import count_rows, slice_rows, why_unsplittable
 from shardwise.data.batch_format import BatchFormat
+from shardwise.data.uncollated import Uncollated
 from shardwise.errors import LayoutError
 from shardwise.model.out_of_memory import unless_out_of_memory
 from shardwise.model.probe import Probe
@@ -60,6 +62,8 @@ def follow_again(workload: Workload, probe: Probe, new: NewPath) -> RowAnalysis:
     A path that cannot be brought back counts as mixing. `workload` has the units that the steps use.
     """
     found: RowAnalysis | None = None
+    if isinstance(new.batches[0], Uncollated):  # The last has the most rows to learn from.
+        workload = replace(workload, example=new.batches[-1])
     for batch, rows, path in new.attempts(workload):
         follower = _follower(workload, probe, path)
         for count in dict.fromkeys((max(rows, 2), 2, 1)):
@@ -72,8 +76,9 @@ def follow_again(workload: Workload, probe: Probe, new: NewPath) -> RowAnalysis:
                 break
         if found and rows == 1:  # Nothing can meet in a single row, whatever path it takes.
             found = replace(found, sites=found.sites | sites_of(follower, batch))
-        if found and (not found.adds_up or found.sites.issuperset(new.sites)):
-            return found
+        if found and (not found.adds_up or found.sites.issuperset(x for x in new.sites if x.scope != NEWS)):
+            why = check_regrouping(probe.of(workload), found.normalization) if found.adds_up else None
+            return replace(found, mixing=Mixing("outputs", why)) if why else found
     why = f"{new.sites[0] if new.sites else 'the loss'} runs on a path that could not be followed"
     return RowAnalysis(mixing=Mixing("outputs", why))
 

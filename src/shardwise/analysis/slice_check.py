@@ -17,9 +17,11 @@ from torch import Tensor
 from shardwise._torch_compat import BatchNorm
 from shardwise.analysis.full_precision import FusedAttention, exact_matmuls, fp32_operators, widened
 from shardwise.analysis.loss_terms import LossNormalization, Share, Terms
+from shardwise.analysis.rows.totals import EPSILON
 from shardwise.analysis.tracer import forward_only
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.tree import map_tensors
+from shardwise.data.uncollated import collated, with_seed
 from shardwise.errors import InputError
 from shardwise.model.intercept import intercepted
 from shardwise.model.out_of_memory import is_out_of_memory, unless_out_of_memory
@@ -52,6 +54,8 @@ class SliceCheck:
     min_rows: int = 1
     sites: frozenset[Site] = frozenset()
     """Of the largest batch that ran."""
+    terms_add_up: bool | None = None
+    """So does each term and its count, whatever its weight in the loss."""
 
 
 class _Slice(NamedTuple):
@@ -61,6 +65,21 @@ class _Slice(NamedTuple):
     counts: dict[Site, float]
     is_floored: bool
     sites: frozenset[Site]
+    totals: dict[Site, Tensor]
+
+
+class _TermValues(Terms):
+    """Also keeps each term's sum over its items."""
+
+    def __init__(self, normalization: LossNormalization, share: Share | None) -> None:
+        super().__init__(normalization, share)
+        self.totals: dict[Site, Tensor] = {}
+
+    def call(self, site: Site, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = super().call(site, func, args, kwargs)
+        if site in self.counts or site in self.sums:
+            self.totals[site] = result.detach().cpu().double() * float(self.counts.get(site, 1))
+        return result
 
 
 def check_slices(probe: Probe, normalization: LossNormalization, rows: int) -> SliceCheck:
@@ -129,7 +148,7 @@ class _Checker:
         adds_up = not is_proportional or self._adds_up(whole, shares, None if by == "sum" else weights)
         adds_up_by_count = True
         if (count := workload.count) is not None:
-            weights = [x.rows if count == "rows" else given_count(count, x.batch) for x in parts]
+            weights = [x.rows if count == "rows" else given_count(count, collated(x.batch)) for x in parts]
             adds_up_by_count = self._adds_up(whole, parts, weights)
         return SliceCheck(
             adds_up,
@@ -138,7 +157,21 @@ class _Checker:
             sum(weights) / whole.rows or 1.0,
             min_rows,
             whole.sites,
+            self._terms_add_up(whole, parts),
         )
+
+    def _terms_add_up(self, whole: _Slice, parts: list[_Slice]) -> bool:
+        for site in {site for each in (whole, *parts) for site in each.totals}:
+            totals = [each.totals[site] for each in parts if site in each.totals]
+            if site not in whole.totals or any(each.shape != whole.totals[site].shape for each in totals):
+                return False
+            scale = sum(float(each.abs().sum()) for each in totals)
+            if not (sum(totals) - whole.totals[site]).abs().sum() <= self._tolerance() * scale:
+                return False
+            count = sum(each.counts.get(site, 0.0) for each in parts)
+            if not isclose(count, whole.counts.get(site, 0.0), rel_tol=1e-6, abs_tol=len(parts) * EPSILON):
+                return False
+        return True
 
     def _adds_up(self, whole: _Slice, parts: list[_Slice], weights: Sequence[float] | None) -> bool:
         """No weights means a sum."""
@@ -179,8 +212,9 @@ class _Checker:
         return self._run(batch), parts, min_rows
 
     def _run(self, batch: Any, share: Share | None = None, seed: int | None = None) -> _Slice:
-        workload, terms = self.probe.workload, Terms(self.normalization, share)
-        copy = map_tensors(Tensor.clone, batch)
+        workload, terms = self.probe.workload, _TermValues(self.normalization, share)
+        with fixed_randomness():
+            copy = map_tensors(Tensor.clone, collated(with_seed(batch, seed or 0)))
         copy = to_device(map_tensors(widened, copy) if self.widen else copy, workload.device)
         with forward_only(self.probe), fixed_randomness():
             if seed is not None:
@@ -189,7 +223,5 @@ class _Checker:
             with dtypes, FusedAttention(), intercepted(workload.units, terms.around):
                 loss, _ = terms.run(partial(workload.run, copy))
             counts = {site: float(count) for site, count in terms.counts.items()}
-            rows = count_rows(batch, workload.batch_format)
-            return _Slice(
-                batch, rows, float(loss.detach()), counts, any(terms.floored), frozenset(terms.seen)
-            )
+            rows, sites = count_rows(batch, workload.batch_format), frozenset(terms.seen)
+            return _Slice(batch, rows, float(loss.detach()), counts, any(terms.floored), sites, terms.totals)

@@ -21,7 +21,7 @@ from shardwise._torch_compat import (
 )
 from shardwise.analysis.device_asserts import asserts_on_host
 from shardwise.analysis.trace import Node, Trace, TracedCall, Value
-from shardwise.data.batch import count_rows
+from shardwise.data.batch import count_rows, to_device
 from shardwise.data.tree import has_same_leaves, leaves, tensor_paths, tensors_in, with_new_containers
 from shardwise.model.buffers import persistent_buffers
 from shardwise.model.intercept import UnitCall, intercepted
@@ -43,8 +43,9 @@ class NeedsBackward(Exception):
 def trace(probe: Probe, rows: int, skip_repeats: bool = False) -> Trace:
     """Traces one forward on `rows` rows. No activation is kept, so it needs little memory."""
     workload = probe.workload
-    batch = workload.sample(rows)
+    batch = workload.first_rows(rows)
     recorder = _Recorder(workload, count_rows(batch, workload.batch_format), skip_repeats)
+    batch = to_device(batch, workload.device)
     versions = {name: version(parameter) for name, parameter in workload.parameters.items()}
     with forward_only(probe) as trial:
         with (

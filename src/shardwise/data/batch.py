@@ -6,6 +6,7 @@ the batch itself, which is safe only for the example: in a slice or a later batc
 
 import zlib
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from shardwise.data.batch_format import BatchFormat, Field, batch_formats, slices_itself
+from shardwise.data.checksum import row_checksum, sampled_bytes
 from shardwise.data.tree import (
     Path,
     children,
@@ -24,9 +26,9 @@ from shardwise.data.tree import (
     tensors_in,
     with_members,
 )
+from shardwise.data.uncollated import Uncollated, collated
 from shardwise.errors import InputError
 
-_FINGERPRINT_NUMEL = 1 << 14
 _PRIME = 2**31 - 1
 
 
@@ -60,6 +62,9 @@ def resize_rows(batch: Any, rows: int, batch_format: BatchFormat | None = None) 
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
+    """The batch as the loss takes it: on the device, and collated anew if it is `Uncollated`."""
+    if isinstance(batch, Uncollated):
+        return to_device(batch.collated(), device)
     # A copy towards the host must be complete before anyone reads it.
     if isinstance(batch, Tensor | PackedSequence):  # The second keeps its batch sizes on the host.
         return batch.to(device, non_blocking=device.type == "cuda")  # type: ignore[arg-type]
@@ -81,7 +86,7 @@ def pinned(batch: Any) -> Any:
 
 
 def batch_bytes(batch: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(batch) if tensor.layout == torch.strided)
+    return sum(tensor.nbytes for tensor in tensors_in(collated(batch)) if tensor.layout == torch.strided)
 
 
 def fingerprint(batch: Any, *, host_only: bool = False) -> int:
@@ -89,12 +94,14 @@ def fingerprint(batch: Any, *, host_only: bool = False) -> int:
 
     With `host_only` it waits for no device, and leaves the values that lie there to `device_fingerprint`.
     """
+    if isinstance(batch, Uncollated):
+        return reduce(lambda checksum, row: row_checksum(row, checksum), batch.rows, 0)
     checksum = 0
     for leaf in leaves(batch):
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
             content = str(leaf.shape).encode()
             if leaf.is_cpu or not host_only:
-                content += _sampled_bytes(leaf).cpu().numpy().tobytes()
+                content += sampled_bytes(leaf).cpu().numpy().tobytes()
         elif isinstance(leaf, np.ndarray) and leaf.dtype != object:
             content = leaf.tobytes()
         elif isinstance(leaf, str | int | float):
@@ -110,17 +117,11 @@ def device_fingerprint(batch: Any, device: torch.device) -> Tensor | None:
     tensors = [each for each in tensors_in(batch) if each.layout == torch.strided and not each.is_cpu]
     if not tensors:
         return None
-    sample = torch.cat([_sampled_bytes(each).to(device) for each in tensors])
+    sample = torch.cat([sampled_bytes(each).to(device) for each in tensors])
     positions = torch.arange(1, len(sample) + 1, device=device)
     # Factors that grew evenly with the position would miss many reorderings.
     factors = (positions * 48271 % _PRIME).square() % _PRIME * positions % _PRIME
     return (factors * sample % _PRIME).sum() % _PRIME
-
-
-def _sampled_bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().reshape(-1)
-    sample = flat[:: flat.numel() // _FINGERPRINT_NUMEL | 1]
-    return sample.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _read(batch: Any, batch_format: BatchFormat | None) -> tuple[BatchFormat, int]:
@@ -138,6 +139,8 @@ def _select(batch: Any, batch_format: BatchFormat, rows: int, spans: Sequence[ra
         if list(spans) == [range(rows)]:
             return batch
         raise InputError(f"This batch cannot be split: {why}.")
+    if isinstance(batch, Uncollated):
+        return batch.select([row for span in spans for row in span])
     fields = list(batch_format.fields(batch, rows))
     changes = {each.path: _take(each.value, spans) for each in fields if each.kind in ("rows", "items")}
     for each in fields:

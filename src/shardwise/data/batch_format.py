@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise.data.collation import Collation
 from shardwise.data.packing import Packing, find_packing
 from shardwise.data.tree import Path, children, leaves, member_at
+from shardwise.data.uncollated import Uncollated
 
 HOW_TO_SHOW_ROWS = (
     "To split it, give each field one entry a row along dimension 0 or as a list, and a field that all rows "
@@ -47,11 +49,18 @@ class BatchFormat:
     """Why batches are opaque: each then counts as one row, and is never sliced."""
     row_counts: tuple[int, ...] = ()
     """For a loss that fails on some numbers of rows: those that set-up may run, ascending."""
+    collation: Collation | None = None
+    """If the example is `Uncollated`. The fields above then describe a batch that comes collated."""
 
     @property
     def needs_whole(self) -> bool:
         """Whether the loss cannot run on a slice. Modules may still be split by their own arguments."""
         return bool(self.refusal or self.row_counts)
+
+    @property
+    def slices_collated(self) -> bool:
+        """Whether a batch that comes collated has the example's rows, so that it can be sliced by them."""
+        return self.collation is None or bool(self.with_rows or self.time_first)
 
     def runnable_rows(self, rows: int) -> int:
         """The fewest rows from `rows` on that the loss is known to take, or else the most."""
@@ -62,6 +71,8 @@ class BatchFormat:
         """None if the batch has none of the example's fields with rows."""
         if self.refusal:
             return 1
+        if isinstance(batch, Uncollated):
+            return len(batch)
         values = {path: member_at(batch, path) for path in self.with_rows}
         tensors = [len(x) for path, x in values.items() if path not in self.lists and _has_dimension(x)]
         lists = [len(x) for path, x in values.items() if path in self.lists and _is_list(x)]
@@ -116,6 +127,8 @@ class BatchFormat:
 
 def batch_formats(example: Any) -> list[BatchFormat]:
     """The ways to read the example as rows, the likeliest first. If lengths disagree, the last is opaque."""
+    if isinstance(example, Uncollated):
+        return _uncollated_formats(example)
     fields = list(BatchFormat().fields(example, rows=-1))
     lists = {each.path: each.value for each in fields if _is_list(each.value)}
     sized = [each for each in fields if _has_dimension(each.value)]
@@ -159,6 +172,20 @@ def opaque(why: str) -> BatchFormat:
 def slices_itself(node: Any) -> bool:
     is_dataclass = dataclasses.is_dataclass(node) and not isinstance(node, Mapping)
     return is_dataclass and hasattr(node, "__len__") and hasattr(node, "__getitem__")
+
+
+def _uncollated_formats(example: Uncollated) -> list[BatchFormat]:
+    """Its collated batches have fields with rows only if they have one row an example."""
+    if not len(example):
+        return [BatchFormat()]
+    whole = example.collated()
+    try:
+        collation = Collation.of(example)
+        two, three = (example.select([0] * count).collated() for count in (2, 3))
+    except Exception as error:
+        return [BatchFormat(refusal=f"the collate function fails on fewer examples ({error!r:.200})")]
+    readings = (x for x in batch_formats(whole) if (x.rows_in(two), x.rows_in(three)) == (2, 3))
+    return [replace(next(readings, BatchFormat()), collation=collation)]
 
 
 def _reading(example: Any, rows: int, given: BatchFormat) -> BatchFormat | None:

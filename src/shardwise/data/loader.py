@@ -9,6 +9,7 @@ from torch.utils.data import DistributedSampler, IterableDataset, default_collat
 
 from shardwise.data.loader_position import LoaderPosition
 from shardwise.data.loader_readers import IterableReader, LoaderConfig, MapStyleReader, ReadResult
+from shardwise.data.uncollated import Uncollated
 from shardwise.distributed.world import process_state
 from shardwise.errors import InputError
 
@@ -26,6 +27,8 @@ class Share:
     """Moves the loader's position past this batch. Shares that are only read leave it where it is."""
     is_whole: bool = False
     """`batch` is the global batch, and every rank has read it."""
+    whole: Uncollated | None = None
+    """If `batch` is uncollated: the global batch, whose other rows are read only if they are needed."""
 
 
 class Loader:

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from shardwise.data.rng_state import RNGState, rng_state_kept, seed_host, torch_generators
-from shardwise.data.tree import leaves
+from shardwise.data.checksum import row_checksum
+from shardwise.data.rng_state import RNGState, rng_state_kept, seed_all
 from shardwise.errors import ShardwiseWarning
 
 RowSelector = Callable[[int], slice]
@@ -62,7 +61,7 @@ class MapStyleReader:
     def _order(self, epoch: int) -> torch.Tensor:
         device = torch.get_default_device()
         with rng_state_kept(device):
-            _seed(device, self._config.seed, epoch, "order")
+            seed_all(device, self._config.seed, epoch, "order")
             with torch.device("cpu"):  # The order must not depend on the script's default device.
                 if self._sampler is not None:
                     _set_epoch(self._sampler, epoch)
@@ -118,7 +117,7 @@ class _Fetcher(Dataset[ReadResult]):
         rows, device = [], torch.get_default_device()
         with rng_state_kept(device):
             for index in indices[own_rows]:
-                _seed(device, self._config.seed, epoch, index)
+                seed_all(device, self._config.seed, epoch, index)
                 rows.append(self._config.dataset[index])
             batch = self._config.collate(rows) if rows else None
         return ReadResult(batch, len(indices), zlib.crc32(repr(indices).encode()))
@@ -136,13 +135,13 @@ class _Batcher(IterableDataset[Any]):
         config, info = self._config, get_worker_info()
         worker, device = info.id if info else 0, torch.get_default_device()
         with rng_state_kept(device):
-            _seed(device, config.seed, self._epoch, "stream")
+            seed_all(device, config.seed, self._epoch, "stream")
             stream = iter(config.dataset)
             first_row = list(islice(stream, 1))
             if worker:
-                _seed(device, config.seed, self._epoch, "stream", worker)
+                seed_all(device, config.seed, self._epoch, "stream", worker)
             stream_state = RNGState(device)
-        yield _checksum(first_row) if first_row else None
+        yield row_checksum(first_row) if first_row else None
         stream = chain(first_row, stream)
         for number in count():
             with rng_state_kept(device):
@@ -151,9 +150,9 @@ class _Batcher(IterableDataset[Any]):
                 stream_state = RNGState(device)
                 if not rows or (config.drop_last and len(rows) < config.batch_size):
                     return
-                checksum = _checksum(rows[0])  # Before collating, which may change rows in place.
+                checksum = row_checksum(rows[0])  # Before collating, which may change rows in place.
                 own_rows = self._slices[len(rows) - 1]
-                _seed(device, config.seed, self._epoch, worker, number, own_rows.start)
+                seed_all(device, config.seed, self._epoch, worker, number, own_rows.start)
                 batch = config.collate(rows[own_rows]) if rows[own_rows] else None
             yield ReadResult(batch, len(rows), checksum)
 
@@ -169,13 +168,6 @@ def _start_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
         return iter(loader)
 
 
-def _seed(device: torch.device, *key: int | str) -> None:
-    """Seeds the host's generators and those of the default device, on which a data set may sample too."""
-    seed_host(*key)
-    for generator in torch_generators(device)[1:]:
-        generator.manual_seed(torch.initial_seed())
-
-
 def _identity(read: Any) -> Any:
     return read
 
@@ -183,16 +175,3 @@ def _identity(read: Any) -> Any:
 def _set_epoch(source: Any, epoch: int) -> None:
     if hasattr(source, "set_epoch"):
         source.set_epoch(epoch)
-
-
-def _checksum(row: Any) -> int:
-    checksum = 0
-    for leaf in leaves(row):
-        if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided:
-            values = leaf.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-            checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
-        elif isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-            checksum = zlib.crc32(leaf.tobytes(), checksum)
-        elif isinstance(leaf, str | bytes | int | float):
-            checksum = zlib.crc32(repr(leaf).encode(), checksum)
-    return checksum

@@ -27,6 +27,10 @@ class RNGState:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
 
+    def equals(self, other: "RNGState") -> bool:
+        is_same = self.python == other.python and all(map(torch.equal, self.torch, other.torch))
+        return is_same and all(map(np.array_equal, self.numpy, other.numpy))
+
 
 @contextmanager
 def rng_state_kept(device: torch.device = _HOST) -> Iterator[None]:
@@ -44,6 +48,13 @@ def seed_host(*key: int | str) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed >> 32)  # torch uses the low half; the same half would give the same numbers.
+
+
+def seed_all(device: torch.device, *key: int | str) -> None:
+    """Seeds the host's generators and those of the default device, on which a data set may sample too."""
+    seed_host(*key)
+    for generator in torch_generators(device)[1:]:
+        generator.manual_seed(torch.initial_seed())
 
 
 def torch_generators(device: torch.device) -> list[torch.Generator]:

@@ -1,19 +1,23 @@
 """Taking this replica's rows of a batch, once the ranks have shown that they agree on it."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from shardwise.data.batch import count_rows, device_fingerprint, fingerprint, slice_rows, why_unsplittable
-from shardwise.data.batch_format import BatchFormat
+from shardwise.data.dealing import Dealer, replica_seed
 from shardwise.data.loader import Loader, Share
+from shardwise.data.uncollated import Uncollated, only_row
 from shardwise.distributed.errors import name_ranks
-from shardwise.errors import InputError, RankError
+from shardwise.errors import InputError, RankError, ShardwiseWarning
+from shardwise.model.rng import mix_seed, unless_fixed
+from shardwise.model.workload import Workload
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.routes.shares import outline
-from shardwise.spec.rows import split_rows
+from shardwise.spec.structure import Structure
 
 T = TypeVar("T")
 
@@ -67,11 +71,19 @@ class _Agreement(NamedTuple):
 class BatchSplitter:
     """Splits batches among the replicas, and checks that the ranks passed the same one."""
 
-    def __init__(self, context: ParallelContext, batch_format: BatchFormat, min_rows: int) -> None:
-        self._context = context
-        self._format = batch_format
-        self._min_rows = min_rows
-        self._split = lru_cache(partial(_split, shares=context.plan.shares, min_rows=min_rows))
+    def __init__(self, context: ParallelContext, workload: Workload, structure: Structure) -> None:
+        self._context, self._example = context, workload.example
+        self._format, collation = workload.batch_format, workload.batch_format.collation
+        dealer = self._dealer = Dealer(
+            shares=tuple(context.plan.shares),
+            microbatches=context.layout.microbatches,
+            min_rows=structure.min_rows,
+            is_packed=collation is not None and collation.is_packed,
+            # Slices of like lengths would skew BatchNorm's statistics, and with `count` rows may meet.
+            may_reorder=not structure.batch_norm and workload.count is None,
+        )
+        self._split = lru_cache(lambda rows: tuple(dealer.rows_by_replica(rows)))
+        self._has_warned = False
 
     def shares(self, loader: Loader, *, will_be_joined: bool) -> Iterator[Share]:
         replica = -1 if self._context.is_idle else self._context.replica
@@ -79,17 +91,55 @@ class BatchSplitter:
         is_whole = will_be_joined and not is_joinable and self._context.layout.replicas > 1
         return loader.shares(replica, lambda rows: list(self._split(rows)), is_whole=is_whole)
 
+    def prepared(self, batch: Any, seed: int, *, local: bool, sees_whole: bool) -> Any:
+        """Comes before `take`. It gives the batch the example's form, collated or not, as far as it can.
+
+        `seed` is for collating. With `sees_whole`, the loss will not run on slices.
+        """
+        if isinstance(batch, Share) and not batch.is_whole:
+            return batch
+        batch, batch_format = batch.batch if isinstance(batch, Share) else batch, self._format
+        if isinstance(batch, Uncollated):
+            batch = batch.with_seed(unless_fixed(mix_seed(seed, self._context.replica if local else -1)))
+            return batch if batch_format.collation else batch.batch if len(batch) else None
+        if batch is None or batch_format.slices_collated or (sees_whole and not why_unsplittable(batch)):
+            return batch
+        self._warn_of_collated(is_split=not (sees_whole or local))
+        return Uncollated([batch], only_row)
+
+    def _warn_of_collated(self, *, is_split: bool) -> None:
+        layout = self._context.layout
+        if is_split and layout.replicas * layout.microbatches > 1 and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"{layout} was planned to split batches by examples, which this one no longer shows, so one "
+                "replica runs all of it. Iterate trainer.batches(loader), in place of the loader itself.",
+                ShardwiseWarning,
+                stacklevel=2,
+            )
+
     def take(
-        self, label: str, batch: Any, *, local: bool, setting: Callable[[], Hashable], defer: bool = False
+        self,
+        label: str,
+        batch: Any,
+        *,
+        local: bool,
+        setting: Callable[[], Hashable],
+        defer: bool = False,
+        in_order: bool = False,
     ) -> LocalBatch:
         """This replica's rows of `batch`.
 
         `setting` gives what else must be the same on all ranks. What it raises is raised on all.
         With `defer` it does not wait for the device, and the caller must `confirm` the result.
+        Unless `in_order`, uncollated rows are dealt by their lengths.
         """
-        if isinstance(batch, Share) and batch.is_whole:
-            batch, local = batch.batch, False
-        return self._agree(label, batch, lambda: self._summarise(batch, local, setting(), defer), None)[0]
+        mine = self._agree(label, batch, lambda: self._summarise(batch, local, setting(), defer), None)[0]
+        if in_order and mine.batch is not None and isinstance(mine.whole, Uncollated):
+            return mine._replace(
+                batch=self.rows_of_part(mine.whole, mine.rows_by_replica, self._context.replica)
+            )
+        return mine
 
     def take_and_run(
         self,
@@ -117,6 +167,13 @@ class BatchSplitter:
             return 0
         weight = 1 - context.ranks_per_replica if context.rank_in_replica == 0 else 1
         return hash((context.replica, digest)) * weight
+
+    def collated_checksum(self, slices: list[Any]) -> int:
+        """As `weighted_checksum`, of what the ranks of a replica have collated, each for itself."""
+        collated = [each.batch for each in slices if isinstance(each, Uncollated)]
+        if not collated or self._context.ranks_per_replica == 1:
+            return 0
+        return self.weighted_checksum(_BatchSummary("local", None, 0, fingerprint(collated, host_only=True)))
 
     def confirm(self, label: str, mine: LocalBatch, checksum_sum: int) -> None:
         """`checksum_sum` is the sum of the ranks' weighted checksums, with the device's part."""
@@ -174,23 +231,29 @@ class BatchSplitter:
         self, label: str, batch: Any, summary: _BatchSummary, on_device: Tensor | None, agreement: _Agreement
     ) -> LocalBatch:
         context, whole = self._context, batch if summary.kind == "global" else None
+        if isinstance(batch, Share):
+            whole = batch.whole
         if agreement.replicas_by_rows:
             rows = _rows_by_replica(frozenset(agreement.replicas_by_rows.items()), context.layout.replicas)
             batch = batch.batch if isinstance(batch, Share) else batch
         elif isinstance(batch, Share):  # An idle rank, which has not yet heard from the others.
             rows = batch.rows_by_replica
+        elif isinstance(batch, Uncollated) and len(batch):
+            rows = self._split(summary.rows)
+            own_rows = self._dealer.own_rows(context.replica, len(batch), batch.sizes)
+            batch = batch.select(own_rows).with_seed(replica_seed(batch.seed, context.replica, rows))
         else:
             rows = self._split(summary.rows)
             batch = self.rows_of_part(batch, rows, context.replica)
         if not any(rows):
             raise InputError(f"The batch given to {label} has no rows. Leave empty batches out.")
         own = batch if not context.is_idle and rows[context.replica] else None
-        return LocalBatch(own, rows, summary, on_device, own if len(rows) == 1 else whole)
+        return LocalBatch(own, rows, summary, on_device, own if len(rows) == 1 and whole is None else whole)
 
     def shares_of(self, label: str, mine: LocalBatch, *, with_rows: bool) -> list[Any] | None:
         """All ranks call it. The `outline` of each replica's share, or None if all have the global batch."""
         context = self._context
-        if mine.summary.kind == "global" or context.layout.replicas == 1:
+        if mine.whole is not None or context.layout.replicas == 1:
             return None
         if mine.summary.kind == "share" and mine.summary.rows != sum(mine.rows_by_replica):
             raise InputError(
@@ -208,26 +271,29 @@ class BatchSplitter:
             else None
         )
         shares = dict(filter(None, context.world.all_gather_object(label, own)))
+        for share in (each for each in shares.values() if isinstance(each, Uncollated)):
+            share.collate = (mine.batch or self._example).collate
         return [shares[replica] for replica in range(len(shares))]
 
     def even_parts(self, rows: int, parts: int) -> list[int]:
         """The rows of each part that gets any."""
-        if parts == 1:
-            return [rows] if rows else []
-        return [count for count in split_rows(rows, [1.0] * parts, self._min_rows) if count]
+        return self._dealer.even_parts(rows, parts)
 
     def parts_of(self, batch: Any, parts: int) -> list[int]:
         """As `even_parts`, with a single part for a batch that cannot be split."""
-        if self._format.packed or self._format.time_first:  # Results in such a form could not be joined.
+        # Results in such a form could not be joined.
+        if (self._format.packed or self._format.time_first) and not isinstance(batch, Uncollated):
             parts = min(parts, self._context.layout.microbatches)
         can_split = parts > 1 and not why_unsplittable(batch, self._format)
         return self.even_parts(count_rows(batch, self._format), parts if can_split else 1)
 
     def rows_of_part(self, batch: Any, rows: Sequence[int], part: int) -> Any:
         """One part of a batch that is cut into parts of these sizes. None if it has no rows."""
+        start = sum(rows[:part])
+        if rows[part] and isinstance(batch, Uncollated):
+            return batch.part(start, start + rows[part])
         if not rows[part] or rows[part] == sum(rows):
             return batch if rows[part] else None
-        start = sum(rows[:part])
         return slice_rows(batch, start, start + rows[part], self._format)
 
     def _own_rows(self, batch: Any, summary: _BatchSummary) -> int | None:
@@ -283,10 +349,6 @@ class BatchSplitter:
                     "batches with local=True. Choose the share, and seed its augmentation, by "
                     "trainer.replica and trainer.replicas, not by rank. Or use shardwise.Loader."
                 )
-
-
-def _split(rows: int, shares: Sequence[float], min_rows: int) -> tuple[int, ...]:
-    return (rows,) if len(shares) == 1 else tuple(split_rows(rows, shares, min_rows))
 
 
 @lru_cache

@@ -107,7 +107,7 @@ class Engine:
         self._script = ScriptGradients(model)
         is_replicated = context.layout.dp == context.world.size and not model.parameters.has_masters
         self._ownership = Ownership(model, is_replicated=is_replicated)
-        self._splitter = BatchSplitter(context, workload.batch_format, analysis.structure.min_rows)
+        self._splitter = BatchSplitter(context, workload, analysis.structure)
         self._keeper = StateKeeper(model, analysis, tp_plan.divisions if context.layout.tp > 1 else ())
         layout = context.layout
         is_split = layout.replicas * layout.microbatches * layout.tp > 1

@@ -20,8 +20,10 @@ from torch import Tensor
 from shardwise._torch_compat import version
 from shardwise.analysis.loss_terms import LossNormalization
 from shardwise.data.batch import batch_bytes
+from shardwise.data.loader import Share
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.data.tree import tensors_in
+from shardwise.data.uncollated import Uncollated
 from shardwise.engine.batch_splitter import BatchSplitter, LocalBatch
 from shardwise.engine.metrics import LossTotals, scalars_on_host
 from shardwise.engine.ownership import Ownership
@@ -73,6 +75,8 @@ class _Report(NamedTuple):
     wrote_batch: bool = False
     kept: frozenset[int] | None = None
     """The keys of `Outcome.kept` on all working ranks. What only some hold is garbage."""
+    collated_sum: int = 0
+    """The sum of `BatchSplitter.collated_checksum`."""
 
     def merged(self, other: "_Report") -> "_Report":
         kept = [each for each in (self.kept, other.kept) if each is not None]
@@ -86,6 +90,7 @@ class _Report(NamedTuple):
             has_new_path=self.has_new_path or other.has_new_path,
             wrote_batch=self.wrote_batch or other.wrote_batch,
             kept=frozenset.intersection(*kept) if kept else None,
+            collated_sum=self.collated_sum + other.collated_sum,
         )
 
 
@@ -186,6 +191,9 @@ class ForwardBackward:
     def _run(self, label: str, batch: Any, local: bool, earlier: LocalGradients | None) -> BatchResult:
         context, splitter = self._context, self._splitter
         run_rank = partial(self._run_rank, earlier=earlier)
+        local = local and not (isinstance(batch, Share) and batch.is_whole)
+        seed = mix_seed(self._progress.seed, self._progress.attempts)
+        batch = splitter.prepared(batch, seed, local=local, sees_whole=self._paths.route in WHOLE_ROUTES)
         if context.layout.devices == 1 and not local:
             mine, report = splitter.take_and_run(
                 label, batch, setting=self._checked_mode, work=run_rank, combine=_Report.merged
@@ -195,6 +203,12 @@ class ForwardBackward:
             mine = splitter.take(label, batch, local=local, setting=self._checked_mode, defer=self._has_run)
             report = self._run_on_all(label, mine, run_rank)
         splitter.confirm(label, mine, report.checksum_sum)
+        if report.collated_sum:
+            raise InputError(
+                "The ranks of one replica collated the same examples differently, so the batch made no "
+                "update. The collate function must keep no state between calls, and draw from torch's, "
+                "numpy's or Python's global generator, which shardwise seeds."
+            )
         self._has_run = True
         self._settle_kept(report)
         while (report.has_new_path or self._fault(report)) and self._revise(label, report):
@@ -271,7 +285,6 @@ class ForwardBackward:
             return _Report(
                 checksum_sum=self._weighted_checksum(mine, mine.device_checksum), totals=LossTotals()
             )
-        self._warn_if_too_large(mine)
         if self._parameters.needs_sync:
             self._parameters.sync()
         split = self._split(mine.rows_by_replica)
@@ -281,6 +294,8 @@ class ForwardBackward:
             earlier.scale(1 / self._scale(split, sum(mine.rows_by_replica)))
             reducer.put(earlier)
         task, versions = self._task(mine, split, reduce=reduce), self._buffers.versions()
+        self._warn_if_too_large(task.slices if isinstance(mine.batch, Uncollated) else [mine.batch])
+        collated_sum = self._splitter.collated_checksum(task.slices)
         inputs = [each for each in tensors_in((mine.batch, mine.whole)) if not each.is_inference()]
         batch_versions = [version(each) for each in inputs]
         self._paths.begin()
@@ -315,6 +330,7 @@ class ForwardBackward:
             has_new_path=has_new_path,
             wrote_batch=batch_versions != [version(each) for each in inputs],
             kept=frozenset(outcome.kept),
+            collated_sum=collated_sum,
         )
 
     def _take_route(self, task: Task, split: _Split, shares: list[Any] | None) -> Outcome:
@@ -398,8 +414,8 @@ class ForwardBackward:
                     stacklevel=5,
                 )
 
-    def _warn_if_too_large(self, mine: LocalBatch) -> None:
-        if self._context.world.rank > 0 or (size := batch_bytes(mine.batch)) <= self._largest_bytes:
+    def _warn_if_too_large(self, slices: list[Any]) -> None:
+        if self._context.world.rank > 0 or (size := sum(map(batch_bytes, slices))) <= self._largest_bytes:
             return
         self._largest_bytes, ratio = size, size / max(self._planned_bytes, 1)
         for device in self._context.plan.memory:

@@ -5,7 +5,7 @@ follow them. Instead each working rank runs the plain model on rows of its own.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,9 +14,11 @@ from torch import Tensor
 
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.analysis.loss_terms import LossNormalization, Share, Terms
-from shardwise.data.batch import count_rows, to_device
+from shardwise.data.batch import to_device
+from shardwise.data.loader import Share as LoaderShare
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.data.tree import map_tensors, rebuilt
+from shardwise.data.uncollated import Uncollated, collated
 from shardwise.engine.batch_splitter import BatchSplitter
 from shardwise.engine.full_model import FullModel
 from shardwise.engine.metrics import LossTotals
@@ -39,8 +41,10 @@ from shardwise.spec.profile import Mixing
 
 T = TypeVar("T")
 OfBatch = Callable[[Any, Any], Any]
-_RunOnRows = Callable[[Any, Callable[[Any, float], Any], bool], list[Any]]
-"""Takes a batch, a function of a slice and its fraction of the rows, and whether to keep the batch whole."""
+_OnRows = Callable[[Any, int, float], T]
+"""Takes a slice on the device, its rows, and their fraction of the batch's."""
+_RunOnRows = Callable[[Any, _OnRows[Any], bool], list[Any]]
+"""Takes a batch, a function of its slices, and whether to keep the batch whole."""
 
 _END = object()
 
@@ -92,14 +96,22 @@ class Inference:
     def predict(self, batch: Any, fn: OfBatch) -> Any:
         workload = self._workload
 
-        def on_rows(rows: Any, _share: float) -> tuple[int, Any]:
+        def on_rows(rows: Any, count: int, _share: float) -> tuple[int, Any]:
             with workload.autocast():
-                return count_rows(rows, workload.batch_format), map_tensors(
-                    _for_sending, fn(workload.model, rows)
-                )
+                return count, map_tensors(_for_sending, fn(workload.model, rows))
 
-        with self._running("predict") as run:
-            return join_predictions(run(batch, on_rows, not self._splits_rows))
+        with self._running("predict", in_order=True) as run:
+            slices = run(batch, on_rows, not self._splits_rows)
+            whole = batch.whole if isinstance(batch, LoaderShare) else batch
+            if not isinstance(whole, Uncollated) or not (collation := workload.batch_format.collation):
+                return join_predictions(slices)
+            # Results by the token have another shape in each slice. In a pack of one they look like a row.
+            if len(slices) == 1 or not collation.is_packed or len(slices) < len(whole):
+                with suppress(InputError):
+                    return join_predictions(slices)
+            if not workload.batch_format.slices_collated:
+                return join_predictions(run(whole, on_rows, True))
+            return join_predictions(run(whole.collated(), on_rows, False))
 
     @property
     def _in_eval_mode(self) -> LossNormalization | None:
@@ -112,10 +124,10 @@ class Inference:
         return self._may_split and (self._in_eval_mode is not None or self._paths.rows.adds_up)
 
     def _totals(
-        self, normalization: LossNormalization, metrics: OfBatch | None, rows: Any, share: float
+        self, normalization: LossNormalization, metrics: OfBatch | None, rows: Any, count: float, share: float
     ) -> LossTotals:
         workload, by = self._workload, normalization.by
-        if not (count := count_before_forward(workload, normalization, rows)):
+        if by == "count" and not (count := count_before_forward(workload, normalization, rows)):
             return LossTotals()
         terms = Terms(normalization, Share(share) if by == "each" else None)
         with workload.caches_off(), intercepted(workload.units, terms.around):
@@ -137,15 +149,19 @@ class Inference:
         return totals
 
     @contextmanager
-    def _running(self, label: str) -> Iterator[_RunOnRows]:
+    def _running(self, label: str, *, in_order: bool = False) -> Iterator[_RunOnRows]:
         """Yields a way to run a function on all the slices of a batch, and get the results in row order."""
         context, model, policy = self._context, self._workload.model, self._workload.policy
         full_model = FullModel(label, self._model, compute_dtypes=True)
         self._model.parameters.sync()
         fits = not full_model.shortage_bytes(context.working_ranks, beside_activations=True)
 
-        def run(batch: Any, on_rows: Callable[[Any, float], T], whole: bool) -> list[T]:
-            mine = self._splitter.take(label, batch, local=False, setting=lambda: None)
+        def run(batch: Any, on_rows: _OnRows[T], whole: bool) -> list[T]:
+            attempts = self._progress.attempts
+            self._rng_key = attempts, self._rng_key[1] + 1 if self._rng_key[0] == attempts else 1
+            seed = mix_seed(self._progress.seed, -1, *self._rng_key)
+            batch = self._splitter.prepared(batch, seed, local=False, sees_whole=whole)
+            mine = self._splitter.take(label, batch, local=False, setting=lambda: None, in_order=in_order)
             rows, sizes = mine.batch, mine.rows_by_replica
             if whole:
                 shares = self._splitter.shares_of(label, mine, with_rows=True)
@@ -165,12 +181,11 @@ class Inference:
                     yield run
 
     def _run_slices(
-        self, batch: Any, on_rows: Callable[[Any, float], T], total: int, *, whole: bool
+        self, batch: Any, on_rows: _OnRows[T], total: int, *, whole: bool
     ) -> tuple[tuple[int, int], list[T]]:
         """The ranks of a replica divide its rows. The results come with a key that sorts them by row."""
-        context, layout, attempts = self._context, self._context.layout, self._progress.attempts
+        context, layout = self._context, self._context.layout
         member = context.rank_in_replica
-        self._rng_key = attempts, self._rng_key[1] + 1 if self._rng_key[0] == attempts else 1
         results: list[T] = []
         if batch is not None:
             members = 1 if whole else context.ranks_per_replica
@@ -179,8 +194,8 @@ class Inference:
             with rng_state_kept(context.device), torch.no_grad():
                 seed_everything(context.device, seed)
                 for part in (part for part in range(len(sizes)) if part * members // len(sizes) == member):
-                    rows = to_device(self._splitter.rows_of_part(batch, sizes, part), context.device)
-                    results.append(on_rows(rows, sizes[part] / total))
+                    rows = collated(self._splitter.rows_of_part(batch, sizes, part))
+                    results.append(on_rows(to_device(rows, context.device), sizes[part], sizes[part] / total))
         return (context.replica, member), results
 
 

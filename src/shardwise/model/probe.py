@@ -91,6 +91,18 @@ class Probe:
                         probe._offload(undo, parameter, torch.float32)
             yield probe
 
+    @contextmanager
+    def without_zeros(self) -> Iterator["Probe"]:
+        """A probe to use inside, with other values for parameters that are all zero, and so hide a path."""
+        probe = Probe(self.workload, dict(self._offloaded))
+        with ExitStack() as undo:
+            for parameter in filter(Tensor.is_floating_point, self.workload.model.parameters()):
+                data = self._offloaded.get(parameter, parameter.data)
+                if not (lacks_values(data) or data.flatten()[:1024].any() or data.any()):
+                    probe._offload(undo, parameter, parameter.dtype)
+                    probe._offloaded[parameter] = data.to("meta")
+            yield probe
+
     def _offload_parameters(self, undo: ExitStack) -> None:
         model, device = self.workload.model, self.workload.device
         stand_ins = stand_ins_for_empty(model, device)

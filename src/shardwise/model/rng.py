@@ -93,9 +93,14 @@ def seed_device(device: torch.device, seed: int) -> None:
 def seed_everything(device: torch.device, seed: int, *, even_if_fixed: bool = False) -> None:
     """Seeds torch, numpy and `random`. Inside `fixed_randomness` the last two restart from seed 0."""
     seed_device(device, seed)
-    host_seed = 0 if not even_if_fixed and is_active(_FixedRandomness) else seed
+    host_seed = seed if even_if_fixed else unless_fixed(seed)
     random.seed(host_seed)
     np.random.seed(host_seed & 0xFFFFFFFF)
+
+
+def unless_fixed(seed: int) -> int:
+    """The seed, or 0 inside `fixed_randomness`."""
+    return 0 if is_active(_FixedRandomness) else seed
 
 
 @contextmanager

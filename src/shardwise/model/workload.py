@@ -148,8 +148,12 @@ class Workload:
 
     def sample(self, rows: int) -> Any:
         """A batch of `rows` rows of the example, or of the next number that the loss takes, on the device."""
+        return to_device(self.first_rows(rows), self.device)
+
+    def first_rows(self, rows: int) -> Any:
+        """As `sample`, but where the example is, and not yet collated."""
         rows = rows if rows == self.example_rows else self.batch_format.runnable_rows(rows)
-        return to_device(resize_rows(self.example, rows, self.batch_format), self.device)
+        return resize_rows(self.example, rows, self.batch_format)
 
     def examples(self, rows: int) -> Iterator[Any]:
         """The example from row 0 on, then from row `rows` on, and so on.

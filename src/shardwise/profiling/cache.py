@@ -13,6 +13,7 @@ import torch
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.analysis.full_precision import fp32_precisions
 from shardwise.data.tree import tensors_in
+from shardwise.data.uncollated import collated
 from shardwise.errors import InputError
 from shardwise.model.tensor_parallel_plan import TensorParallelPlan
 from shardwise.model.units import signature
@@ -42,7 +43,7 @@ def entry_name(
             analysis.structure.parameters,
             signature(workload.model),
         ),
-        [(tensor.shape, tensor.dtype) for tensor in tensors_in(workload.example)],
+        [(tensor.shape, tensor.dtype) for tensor in tensors_in(collated(workload.example))],
         (type(workload.optimizer), [_choices(group) for group in workload.optimizer.param_groups]),
         (sorted(map(str, tp_plan.divided_operators)), tp_plan.segment_exchanges),
     )

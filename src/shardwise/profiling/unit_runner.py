@@ -19,7 +19,9 @@ from torch import Tensor
 
 from shardwise.analysis.device_asserts import asserts_on_host
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
+from shardwise.data.collation import varied_rows
 from shardwise.data.tree import map_tensors, pass_on_changes, tensors_in, with_new_containers, with_tensors
+from shardwise.data.uncollated import Uncollated
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.outline import first_places
@@ -168,10 +170,15 @@ class UnitRunner:
         """Rows around the most padded one. Models skip the mask, and its memory, where no row is padded."""
         workload, total = self.workload, self.workload.example_rows
         if workload.batch_format.needs_whole:
-            return workload.sample(rows)
+            return workload.first_rows(rows)
+        if isinstance(workload.example, Uncollated):  # Any microbatch may hold the longest examples.
+            by_size = varied_rows(workload.example)
+            return workload.example.select(
+                [by_size[-1], by_size[len(by_size) // 2], *by_size[-1:] * rows][:rows]
+            )
         start = min(self._padded_row, max(total - rows, 0))
         rest = slice_rows(workload.example, start, total, workload.batch_format)
-        return to_device(resize_rows(rest, rows, workload.batch_format), workload.device)
+        return resize_rows(rest, rows, workload.batch_format)
 
 
 class _CachedResult:
@@ -218,6 +225,7 @@ class _Pass:
     def _run(self, batch: Any) -> None:
         workload = self._workload
         self._meter.rows = count_rows(batch, workload.batch_format)
+        batch = to_device(batch, workload.device)
         with self._probe.materialized(self._shared_parameters), self._meter.watching():
             hooks = torch.autograd.graph.saved_tensors_hooks(self._save, itemgetter(0))
             with intercepted(workload.units, self._around), hooks:

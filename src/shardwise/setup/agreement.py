@@ -11,6 +11,7 @@ from shardwise.data.batch import to_device
 from shardwise.data.batch_format import batch_formats
 from shardwise.data.loader import Loader
 from shardwise.data.tree import tensors_in
+from shardwise.data.uncollated import Uncollated
 from shardwise.distributed.world import World
 from shardwise.engine.ownership import check_unowned
 from shardwise.errors import InputError
@@ -39,11 +40,13 @@ def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
     """This rank's workload. All ranks call it, and all raise if any differs from rank 0's."""
     built: list[Workload] = []
 
-    def describe() -> tuple[list[str], list[torch.Size]]:
+    def describe() -> tuple[list[str], list[Any]]:
         built.append(workload := workload_of(arguments, world.device))
         check_unowned(workload.model, *workload.frozen)
         _check_parameters(workload, has_source=arguments.init_from is not None)
-        return _description(workload, arguments), [tensor.shape for tensor in tensors_in(workload.example)]
+        example = workload.example
+        shapes = example.sizes if isinstance(example, Uncollated) else [x.shape for x in tensors_in(example)]
+        return _description(workload, arguments), shapes
 
     descriptions, shapes = zip(*world.run_on_all("Trainer", describe), strict=True)
     for rank, description in enumerate(descriptions):
@@ -55,9 +58,15 @@ def agreed_workload(arguments: TrainerArguments, world: World) -> Workload:
                 )
     workload = built[0]
     if any(each != shapes[0] for each in shapes):  # Ranks that time unlike work would seem unequal.
-        example = world.run_on_rank0("Trainer", lambda: to_device(workload.example, torch.device("cpu")))
+        example = _rank0s(workload.example, world)
         return replace(workload, example=example, batch_format=batch_formats(example)[0])
     return workload
+
+
+def _rank0s(example: Any, world: World) -> Any:
+    if isinstance(example, Uncollated):  # Its function may not be one that pickle takes.
+        return Uncollated(_rank0s(list(example.rows), world), example.collate)
+    return world.run_on_rank0("Trainer", lambda: to_device(example, torch.device("cpu")))
 
 
 def _description(workload: Workload, arguments: TrainerArguments) -> list[str]:

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from shardwise.analysis.full_precision import exact_matmuls
 from shardwise.data.batch import slice_rows, to_device
 from shardwise.data.tree import map_tensors
+from shardwise.data.uncollated import with_seed
 from shardwise.errors import InputError
 from shardwise.model.optimizer import is_per_element, scalar_state_keys, set_mode, state_device, states_in
 from shardwise.model.optimizer_copy import Copier
@@ -145,7 +146,7 @@ class Reference:
         scale = _FP16_LOSS_SCALE if workload.policy.rules.scales_loss else 1.0
         workload.model.zero_grad()
         with self._in_compute_dtypes(host_seed):
-            loss, _ = workload.run(to_device(batch, workload.device))
+            loss, _ = workload.run(to_device(with_seed(batch, host_seed), workload.device))
             (loss * scale).backward()
             gradients = {x: x.grad for x in workload.model.parameters() if x.grad is not None}
         while gradients:
@@ -158,7 +159,7 @@ class Reference:
         with modes_kept(workload.model), torch.no_grad():
             workload.model.eval()
             with self._in_compute_dtypes(host_seed):
-                return float(workload.run(to_device(batch, workload.device))[0])
+                return float(workload.run(to_device(with_seed(batch, host_seed), workload.device))[0])
 
     def _clip(self, most: float) -> float:
         """As `clip_grad_norm_`, which takes no sparse gradients."""

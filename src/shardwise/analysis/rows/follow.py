@@ -89,7 +89,7 @@ class Follower:
     def continued(self, baseline: Functions, earlier: Functions) -> Functions:
         """For a second run within `earlier`'s trial, which starts from its labels."""
         operators = Operators(earlier.operators.rows, baseline.operators.records)
-        operators.labels = earlier.labels
+        operators.labels, operators.orders = earlier.labels, earlier.operators.orders
         return self._functions(operators, baseline.values)
 
     def _functions(self, operators: Operators, before: Any) -> Functions:

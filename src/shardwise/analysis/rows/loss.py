@@ -10,11 +10,14 @@ import torch
 from torch import Tensor
 
 from shardwise._torch_compat import version
+from shardwise.analysis.rows.collator import Origins
 from shardwise.analysis.rows.follow import Follower, survivors
 from shardwise.analysis.rows.functions import Functions
+from shardwise.analysis.rows.labels import along, uniform
 from shardwise.analysis.rows.operators import Operators
 from shardwise.analysis.rows.totals import Total
 from shardwise.data.batch import to_device
+from shardwise.data.collation import fields_in
 from shardwise.data.tree import children, map_tensors, rebuild, tensor_paths, tensors_in, with_tensors
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.watch import Site
@@ -42,8 +45,13 @@ class LossForm:
     writes_batch: bool = False
 
 
-def follow_loss(follower: Follower, small: Any, large: Any, rows: int) -> LossForm:
-    """`small` has `rows` rows, and `large` has the same twice over."""
+def follow_loss(
+    follower: Follower, small: Any, large: Any, rows: int, origins: Origins | None = None
+) -> LossForm:
+    """`small` has `rows` rows, and `large` has the same twice over.
+
+    Without `origins`, its rows lie in order along each dimension that has grown.
+    """
     workload = follower.workload
     small, large = (to_device(map_tensors(Tensor.clone, x), workload.device) for x in (small, large))
     shapes = dict(zip(tensor_paths(small), (x.shape for x in tensors_in(small)), strict=True))
@@ -51,11 +59,13 @@ def follow_loss(follower: Follower, small: Any, large: Any, rows: int) -> LossFo
         (tensor, dim)
         for path, tensor in zip(tensor_paths(large), tensors_in(large), strict=True)
         for dim, (size, before) in enumerate(zip(tensor.shape, shapes.get(path, ()), strict=False))
-        if size != before
+        if size != before and origins is None
     ]
     try:
         baseline = follower.baseline(lambda _: workload.run(map_tensors(Tensor.clone, small)), rows)
         with follower.labelled(baseline, with_rows) as functions:
+            if origins is not None:
+                _label_by_origin(functions.operators, large, origins)
             return _judge(follower, functions, baseline, small, large)
     except Exception as error:
         if is_out_of_memory(error):
@@ -85,6 +95,16 @@ def twice_over(small: Any, one_row: Any) -> Any:
         return torch.cat([tensor, tensor], dims[0]) if dims else tensor
 
     return with_tensors(small, list(map(doubled, tensors_in(small), tensors_in(one_row))))
+
+
+def _label_by_origin(operators: Operators, batch: Any, origins: Origins) -> None:
+    for path, tensor in fields_in(batch).items():
+        if path in origins.causes:
+            operators.label(tensor, uniform(0, 0), origins.causes[path])
+        elif path in origins.owners and tensor.numel():
+            dim, owners = origins.owners[path]
+            operators.label(tensor, along(1 << owners, dim, tensor.ndim))
+            operators.orders.setdefault(len(owners), 1 << owners)
 
 
 def _judge(follower: Follower, functions: Functions, baseline: Functions, small: Any, large: Any) -> LossForm:

@@ -66,6 +66,8 @@ class Operators(DispatchMode):
         super().__init__()
         self.rows = rows
         self.labels = Labels()
+        self.orders: dict[int, Array] = {}
+        """By its size, the labels along a dimension of the batch whose rows may not be in order."""
         self.records: dict[Hashable, Record] = {}
         self.events: list[tuple[int, str]] = []
         """Where rows met and no tensor shows it, as in a branch on their values. Each with its `time`."""
@@ -207,7 +209,7 @@ class Operators(DispatchMode):
             if (dim := self._grown_dim(tensor, shape_before)) is None:
                 return labels
             if tensor.stride(dim) == 0:
-                return in_order(self.rows, tensor.shape, dim)
+                return self._like_the_batch(tensor, dim)
             raise _Mixes("{} is given a tensor that grows with the batch, but does not come from it")
         dims = varying_dims(labels if labels.ndim < 2 else compact(labels & ROWS))
         if len(dims) > 1:
@@ -235,7 +237,12 @@ class Operators(DispatchMode):
                 is_position = name == "arange" and not output.is_floating_point()
                 if name not in _FILLED and not is_position:
                     raise _Mixes("{} depends on a row's position in the batch")
-                self.label(output, in_order(self.rows, output.shape, dim) | POSITION * is_position)
+                self.label(output, self._like_the_batch(output, dim) | POSITION * is_position)
+
+    def _like_the_batch(self, tensor: Tensor, dim: int) -> Array:
+        if (labels := self.orders.get(tensor.shape[dim])) is None:
+            return in_order(self.rows, tensor.shape, dim)
+        return along(labels, dim, tensor.ndim)
 
     def _check_slice(
         self, given: dict[str, Any], outputs: list[Tensor], before: Record | None, now: Record

@@ -9,12 +9,14 @@ from typing import Any, Literal
 from torch import Tensor
 
 from shardwise.analysis.loss_terms import LossNormalization
+from shardwise.analysis.rows.collator import Arrangement
 from shardwise.analysis.rows.follow import Follower
 from shardwise.analysis.rows.loss import LossForm, follow_loss, twice_over
 from shardwise.analysis.rows.modules import SplitSearch
 from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.data.tree import map_tensors
+from shardwise.data.uncollated import Uncollated
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.patching import modes_kept
 from shardwise.model.watch import Site, Watch
@@ -92,6 +94,12 @@ def follow_rows(follower: Follower, batch: Any, rows: int) -> LossForm:
     """Follows the first `rows` rows of `batch` through the loss, once as they are and once doubled."""
     batch_format = follower.workload.batch_format
     small = resize_rows(batch, rows, batch_format)
+    if isinstance(small, Uncollated):
+        try:
+            doubled = Arrangement.of(follower.workload.example).doubled(small)
+        except Exception as error:
+            return LossForm(f"the collate function fails on some of the examples ({type(error).__name__})")
+        return follow_loss(follower, *doubled)
     rows = count_rows(small, batch_format)
     large = resize_rows(small, 2 * rows, batch_format)
     if count_rows(large, batch_format) == rows:

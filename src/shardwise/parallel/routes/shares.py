@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise.data.batch_format import BatchFormat
 from shardwise.data.tree import map_tensors, member_at, with_members
+from shardwise.data.uncollated import Uncollated
 from shardwise.errors import InputError
 from shardwise.parallel.routes.replicas import ReplicaExchange
 from shardwise.parallel.routes.task import Task
@@ -18,9 +19,10 @@ from shardwise.whole_batch.rows import Rows
 def whole_batch(task: Task, exchange: ReplicaExchange, shares: Sequence[Any] | None) -> Any:
     """On the device. `shares` are the replicas' `outline`s, or None if the task has the global batch."""
     if shares is None:
-        return task.on_device(task.whole, is_shared=False)
+        whole = task.whole.collated() if isinstance(task.whole, Uncollated) else task.whole
+        return task.on_device(whole, is_shared=False)
     batch_format, sizes = task.model.workload.batch_format, task.rows_by_replica
-    if 0 in sizes:
+    if 0 in sizes or any(isinstance(share, Uncollated) for share in shares):
         return task.on_device(joined(shares, sizes, batch_format), is_shared=False)
     own, changes = task.on_device(task.own, is_shared=False), {}
     for path, value, kind in batch_format.fields(own, sizes[exchange.part]):
@@ -35,6 +37,10 @@ def whole_batch(task: Task, exchange: ReplicaExchange, shares: Sequence[Any] | N
 
 def outline(share: Any, rows: int, batch_format: BatchFormat, *, keeps_rows: bool) -> Any:
     """What the other replicas need to know of a share. Without `keeps_rows`, only the shapes of its rows."""
+    if isinstance(share, Uncollated):  # Its function may not be one that pickle takes.
+        return Uncollated(
+            outline(list(share.rows), rows, batch_format, keeps_rows=True), list, seed=share.seed
+        )
     if share is not None and not keeps_rows:
         fields = (each for each in batch_format.fields(share, rows) if each.kind == "rows")
         share = with_members(
@@ -48,6 +54,10 @@ def joined(shares: Sequence[Any], sizes: Sequence[int], batch_format: BatchForma
     present = [share for share, rows in zip(shares, sizes, strict=True) if rows]
     if len(present) == 1:
         return present[0]
+    if isinstance(present[0], Uncollated):
+        return Uncollated(
+            [row for share in present for row in share.rows], present[0].collate, seed=present[0].seed
+        )
     fields = (
         each for each in batch_format.fields(present[0], next(filter(None, sizes))) if each.kind != "shared"
     )

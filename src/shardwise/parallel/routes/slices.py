@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from shardwise.analysis.loss_terms import Count, LossNormalization, Share, Terms
+from shardwise.analysis.regrouping import news_sites
 from shardwise.analysis.slice_check import given_count
 from shardwise.data.batch import count_rows
+from shardwise.data.collation import name_of
+from shardwise.data.uncollated import Uncollated, chained, collated, only_row
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.rerun import statistics_kept
 from shardwise.model.rng import mix_seed, seed_everything
@@ -33,7 +36,7 @@ def run_slices(task: Task, *, counted: bool = False) -> Outcome:
 def count_before_forward(workload: Workload, normalization: LossNormalization, batch: Any) -> float:
     """The user's count where there is one, else the rows."""
     if normalization.by == "count" and callable(workload.count):
-        return given_count(workload.count, batch)
+        return given_count(workload.count, collated(batch))
     return count_rows(batch, workload.batch_format)
 
 
@@ -83,7 +86,7 @@ def _forward(
     batch = task.on_device(task.slices[number], is_shared=len(task.slices) * len(context.stages) > 1)
     seed_everything(context.device, seed)
     task.model.guard.attach(terms)
-    outcome.taken.append(Taken([task.slices[number]], seed, terms))
+    outcome.taken.append(_taken(task, task.slices[number], seed, terms))
     with workload.caches_off(), intercepted(workload.units, around):
         result = terms.run(partial(workload.run, batch), is_needed=task.model.is_watched)
     if not is_last:
@@ -94,6 +97,18 @@ def _forward(
     if isinstance(weight, Tensor):
         return Roots([loss], [(weight.double() * task.factor).to(loss)])
     return Roots([loss], [torch.full_like(loss, weight * task.factor)])
+
+
+def _taken(task: Task, rows: Any, seed: int, terms: Terms) -> Taken:
+    """What is new in how the rows were collated counts as a new path. More rows then help to analyse it."""
+    workload = task.model.workload
+    collation = workload.batch_format.collation
+    if collation is None or not isinstance(rows, Uncollated) or rows.collate is only_row:
+        return Taken([rows], seed, terms)
+    terms.seen.update(dict.fromkeys(news_sites(collation, rows)))
+    if name_of(rows.collate) == collation.function:
+        return Taken([rows, chained(task.own, workload.example)], seed, terms)
+    return Taken([rows, task.whole or task.own], seed, terms)
 
 
 def _counts(task: Task) -> dict[Site, Count]:

@@ -10,6 +10,7 @@ from shardwise.analysis.loss_terms import Count, LossNormalization
 from shardwise.analysis.rows.verdict import RowAnalysis
 from shardwise.data.batch import pinned, to_device
 from shardwise.data.tree import map_tensors, rebuilt
+from shardwise.data.uncollated import collated
 from shardwise.model.watch import Site, Watch
 from shardwise.parallel.apply import ParallelModel
 
@@ -36,7 +37,7 @@ class Task:
 
     def on_device(self, batch: Any, *, is_shared: bool) -> Any:
         """For the user's code, which may write to it. That must not reach other forwards on the same rows."""
-        device = self.model.context.device
+        device, batch = self.model.context.device, collated(batch)
         batch = to_device(pinned(batch) if device.type == "cuda" else batch, device)
         return rebuilt(map_tensors(Tensor.clone, batch) if is_shared or self.rows.writes_batch else batch)
 
