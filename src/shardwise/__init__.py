@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shardwise.distributed.ranks import barrier, device, is_main, main_first
     from shardwise.engine.result import StepResult
     from shardwise.launch.spawn import spawn
+    from shardwise.loop.module import parallelize
     from shardwise.model.empty import empty_weights
     from shardwise.planning.planner import plan
     from shardwise.profiling.offline import profile
@@ -29,6 +30,7 @@ __all__ = [
     "empty_weights",
     "is_main",
     "main_first",
+    "parallelize",
     "plan",
     "profile",
     "spawn",
@@ -45,6 +47,7 @@ _HOMES = {
     "empty_weights": "model.empty",
     "is_main": "distributed.ranks",
     "main_first": "distributed.ranks",
+    "parallelize": "loop.module",
     "plan": "planning.planner",
     "profile": "profiling.offline",
     "spawn": "launch.spawn",

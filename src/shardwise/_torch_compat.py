@@ -4,8 +4,9 @@ Those that patch torch are context managers, and put back what they replaced.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from importlib import import_module
 from types import FrameType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -20,6 +21,8 @@ __all__ = ["BatchNorm", "RunningNorm"]
 
 MODULE_CALL = "_call_impl"
 """The method that runs a module's hooks and its `forward`."""
+OUTER_MODULE_CALL = "_compiled_call_impl"
+"""An attribute that, if it is set, is called in place of that method. Copies of the module lack it."""
 TensorT = TypeVar("TensorT", bound=torch.Tensor)
 
 
@@ -246,6 +249,113 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def running_backward() -> int:
+    """Names the backward that is running."""
+    return torch._C._current_graph_task_id()
+
+
+def backward_keeps_graph() -> bool:
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_only_asked_for(leaf: torch.Tensor) -> bool:
+    """In a leaf's hook: whether `torch.autograd.grad` will return the gradient, and not add it to `.grad`."""
+    try:
+        return not torch._C._will_engine_execute_node(_accumulator(leaf))
+    except RuntimeError:  # Its way to say that the node is among `grad`'s inputs.
+        return True
+
+
+def _accumulator(leaf: torch.Tensor) -> Any:
+    with torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(leaf).node
+
+
+def is_storage_shared(tensor: torch.Tensor) -> bool:
+    """Whether any other tensor has this one's memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) > 2
+
+
+def swap_contents(one: torch.Tensor, other: torch.Tensor) -> None:
+    """`torch.utils.swap_tensors`, also for a tensor that a graph or a weak reference leads to.
+
+    `one` keeps its attributes and its hooks.
+    """
+    hooks = {name: getattr(one, name) for name in _GRADIENT_HOOKS}
+    vars(one).update(vars(other))
+    one.__class__, other.__class__ = other.__class__, one.__class__
+    torch._C._swap_tensor_impl(one, other)
+    for name, each in hooks.items():
+        if each is not None:
+            setattr(other, name, type(each)())
+            setattr(one, name, each)
+
+
+_GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+@contextmanager
+def gradient_hooks_set_aside(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
+    """They come back behind any that are registered inside."""
+    kept = [(x, dict(x)) for each in parameters for name in _GRADIENT_HOOKS if (x := getattr(each, name))]
+    for hooks, _ in kept:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, members in kept:
+            hooks.update(members)
+
+
+def count_gradient_hooks(parameter: torch.Tensor) -> int:
+    return sum(len(getattr(parameter, name) or ()) for name in _GRADIENT_HOOKS)
+
+
+def count_hooks(module: torch.nn.Module) -> int:
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+    return sum(map(len, hooks))
+
+
+def count_global_hooks() -> int:
+    module = torch.nn.modules.module
+    return len(module._global_forward_hooks) + len(module._global_forward_pre_hooks)
+
+
+def allow_in_foreach(*classes: type[torch.Tensor]) -> None:
+    """Lets optimizers and `clip_grad_norm_` take such tensors all at once, as they do DTensors."""
+    for module in ("torch.optim.optimizer", "torch.utils._foreach_utils"):
+        import_module(module)._foreach_supported_types.extend(classes)
+
+
+def strided_wrapper(cls: Any, like: torch.Tensor, device: torch.device, requires_grad: bool = False) -> Any:
+    """As `wrapper_tensor`, with all of `like`'s geometry."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls,
+        like.shape,
+        strides=like.stride(),
+        storage_offset=like.storage_offset(),
+        dtype=like.dtype,
+        device=device,
+        requires_grad=requires_grad,
+    )
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
 def fake_tensor_mode() -> Any:
     """Inside it, new tensors have shapes and no data. They mix with real ones outside it."""
     from torch._subclasses.fake_tensor import FakeTensorMode
@@ -380,6 +490,15 @@ MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"
 MODULE_HOOKS = tuple(name for name in vars(torch.nn.Module()) if "hook" in name)
 """The attributes in which a module keeps its hooks."""
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """The live dict of the parameters that a module registered itself."""
+    return module._parameters
+
+
+def own_modules(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    return module._modules
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:

@@ -19,6 +19,7 @@ from shardwise.analysis.parameter_uses import compute_dtype_names, describe_para
 from shardwise.analysis.regrouping import NEWS
 from shardwise.analysis.reruns import without_unrepeatable
 from shardwise.analysis.rows.follow import Retaken
+from shardwise.analysis.side_effects import SideEffects, find_side_effects
 from shardwise.analysis.slice_check import FEWEST_ROWS
 from shardwise.analysis.state import ForwardState, find_state, own_backward_refusals, state_refusals
 from shardwise.analysis.trace import Trace
@@ -60,6 +61,8 @@ class ModelAnalysis:
     is_merged: bool = False
     """The model cannot be taken apart, so `structure` has the whole loss as its only unit."""
     outside: Outside = field(default_factory=Outside)
+    side_effects: SideEffects = field(default_factory=SideEffects)
+    """Only a script's call of the model is checked for them."""
 
     def applied_to(self, workload: Workload) -> Workload:
         """The workload with the units that `structure` describes."""
@@ -84,13 +87,16 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         structure = _structure(workload, traced, batches.rows.watched_units, batches.min_rows)
         refusals |= _state_refusals(workload, structure, is_whole=not batches.rows.adds_up)
         refusals |= _hook_refusals(workload, structure)
-        outside = find_outside(probe, traced) if values else Outside()
+        is_call = workload.has_loss_in_script
+        outside = find_outside(probe, traced) if values and not is_call else Outside()
+        side_effects = find_side_effects(probe, traced.rows) if values and is_call else SideEffects()
         state = find_state(probe, traced, values=values)
         changing = state_refusals(state, traced, structure, has_microbatches="microbatches" not in refusals)
         refusals = changing | own_backward_refusals(probe, traced) | refusals
         if values:
             structure = without_unrepeatable(structure, probe, state, traced.rows)
-            refusals |= outside.refusals | optimizer_refusals(workload.optimizer, workload.device)
+            refusals |= outside.refusals | side_effects.refusals
+            refusals |= optimizer_refusals(workload.optimizer, workload.device)
     if mixing := batches.rows.mixing:
         runs_once = mixing.where != "kept" and (state.carried or structure.changed_buffers)
         calls = frozenset(
@@ -101,6 +107,7 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
             where="inside" if runs_once else mixing.where,
             unsplit_calls=mixing.unsplit_calls & calls,
             open_calls=mixing.open_calls & calls,
+            in_script=is_call,
         )
         batches = replace(batches, rows=replace(batches.rows, mixing=mixing))
     if opaque := workload.batch_format.refusal:
@@ -123,6 +130,7 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         state=state,
         is_merged=workload.is_merged,
         outside=outside,
+        side_effects=side_effects,
     )
 
 

@@ -42,7 +42,7 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
     workload = probe.workload
     follower = Follower(workload, workload.roots, partial(forward_only, probe), Path())
     followers = [follower, *[in_mode(follower, training=True)] * (not workload.model.training)]
-    if workload.batch_format.needs_whole:
+    if workload.batch_format.needs_whole or workload.has_loss_in_script:
         return _for_whole_batches(followers)
     forms = [_follow(each) for each in followers]
     if (first := forms[0]) is None:
@@ -101,6 +101,8 @@ def _for_whole_batches(followers: list[Follower]) -> BatchAnalysis:
 
 
 def _why_whole(workload: Workload) -> str:
+    if workload.has_loss_in_script:
+        return "the script takes the whole batch's outputs"
     counts = workload.batch_format.row_counts
     if len(counts) > 1:
         return f"the loss takes its rows in groups, as of {counts[0]}"

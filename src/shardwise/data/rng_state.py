@@ -21,7 +21,17 @@ class RNGState:
         self.python = random.getstate()
         self.numpy: Any = np.random.get_state()
 
-    def restore(self) -> None:
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, RNGState)
+            and all(map(torch.equal, self.torch, other.torch))
+            and self.python == other.python
+            and all(map(np.array_equal, self.numpy, other.numpy))
+        )
+
+    def restore(self, device: torch.device | None = None) -> None:
+        """`device` takes the state of another process's."""
+        self._device = device or self._device
         for generator, state in zip(torch_generators(self._device), self.torch, strict=True):
             generator.set_state(state)
         random.setstate(self.python)

@@ -235,6 +235,8 @@ class ProcessState:
     """The watchdog's way to report a stuck GPU. A launched rank reports to its launcher instead."""
     loader_observers: WeakSet[LoaderObserver] = field(default_factory=WeakSet)
     """One for each live trainer, whose checkpoints cover also the loaders that it was never given."""
+    parallelized: WeakSet[Any] = field(default_factory=WeakSet)
+    """The runtime of each parallelized model."""
     owned_modules: WeakSet[torch.nn.Module] = field(default_factory=WeakSet)
     """Those that a live trainer owns. A mark on the module itself would go into its copies."""
 

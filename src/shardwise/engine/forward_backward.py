@@ -307,6 +307,7 @@ class ForwardBackward:
             with rng_state_kept(context.device), self._ownership.inside(), writes, torch.enable_grad():
                 outcome = self._take_route(task, split, shares)
         finally:
+            self._model.recompute.forget()
             self._parameters.take_back_moved()
         if reduce:
             reducer.finish()

@@ -31,7 +31,7 @@ from shardwise.spec.profile import Mixing
 from shardwise.spec.structure import Structure
 
 
-class _Finding(NamedTuple):
+class Finding(NamedTuple):
     rows: RowAnalysis
     structure: Structure
 
@@ -46,7 +46,6 @@ class Paths:
         self._writes_buffers = bool(buffers)
         self._carries_more = not set(analysis.state.carried) <= set(buffers)
         self._rollback = Rollback(model.workload.roots)
-        model.guard.before_call = self._before_call
         layout = self._context.layout
         uses_count = model.workload.count is not None and not model.workload.batch_format.needs_whole
         self._follows_rows = layout.replicas * layout.microbatches > 1 and not uses_count
@@ -61,8 +60,16 @@ class Paths:
         assert route is not None
         return route
 
+    def foresee(self, label: str, new: NewPath) -> None:
+        """All ranks call it, to analyse a forward that has not run yet. Raises if it cannot be exact."""
+        self._new = [new] * (self._context.world.rank == 0)
+        with self.plain_model(label):
+            self._analyse_next(label, None)
+
     def begin(self) -> None:
         """Comes before each run of a batch."""
+        self._model.guard.before_call = self._before_call
+        self._model.executor.follow(self._structure)
         self._rollback.forget()
         if self._writes_buffers and self.may_rerun:
             self._rollback.keep()
@@ -89,14 +96,13 @@ class Paths:
         `fault` is what the slices of this batch have shown themselves.
         """
         before, structure = self.rows, self._structure
-        with self._plain_model(label):
+        with self.plain_model(label):
             while not self._has_changed(before, structure) and self._analyse_next(label, None):
                 pass
             if fault and not self._has_changed(before, structure):
                 self._new = [self._last] if self._last else []
                 self._analyse_next(label, fault)
         self._new, self._last = [], None
-        self._model.executor.follow(self._structure)
         self._graphs = compiled_graphs() if self._model.is_compiled else 0
         self._writes_buffers |= wrote_buffer
         if not self._has_changed(before, structure):
@@ -134,7 +140,7 @@ class Paths:
         self._new = [each for each in left if each.sites]
         return True
 
-    def _analyse(self, new: NewPath, fault: Mixing | None) -> _Finding:
+    def _analyse(self, new: NewPath, fault: Mixing | None) -> Finding:
         model, layout, rows = self._model, self._context.layout, self.rows
         workload, structure = replace(model.workload, example=new.batches[0]), self._structure
         plain = new
@@ -172,7 +178,7 @@ class Paths:
             raise late_refusal(self._context, next(iter(new.sites), None), why)
         if layout.pp > 1:
             structure = with_new_crossings(structure, traced.structure)
-        return _Finding(replace(rows, sites=rows.sites.union(new.sites)), structure)
+        return Finding(replace(rows, sites=rows.sites.union(new.sites)), structure)
 
     def _check_nothing_kept(self, found: RowAnalysis, new: NewPath) -> None:
         if (
@@ -185,7 +191,7 @@ class Paths:
             raise late_refusal(self._context, next(iter(new.sites), None), why)
 
     @contextmanager
-    def _plain_model(self, label: str) -> Iterator[None]:
+    def plain_model(self, label: str) -> Iterator[None]:
         """Inside, the model is as at set-up. A probe makes up the parameters that this rank lacks."""
         model = self._model
         parameters = {each: each.requires_grad for each in model.parameters.by_name.values()}

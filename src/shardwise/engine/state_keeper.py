@@ -74,8 +74,6 @@ class StateKeeper:
             if _PLACEHOLDER_WRITTEN in str(error) and not self._follows_all:
                 raise _late_write("a parameter that this rank does not hold") from error
             raise
-        finally:
-            self._model.recompute.forget()
         for name in written:
             if name not in self._writable:
                 raise _late_write(name)

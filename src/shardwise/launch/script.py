@@ -91,7 +91,7 @@ def execute_script(script: str, args: Sequence[str]) -> None:
     if not process_state.trainers_built:
         raise InputError(
             f"{script} ended without building a shardwise.Trainer, so there was nothing to spread over the "
-            "devices. Build one on every rank: trainer = shardwise.Trainer(model, optimizer, loss, example)."
+            "devices. Build one on every rank, or call model = shardwise.parallelize(model)."
         )
 
 

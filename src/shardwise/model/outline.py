@@ -63,16 +63,25 @@ class Outline(NamedTuple):
 
     @classmethod
     def of(cls, result: Any, inputs: Any) -> "Outline":
-        try:
-            skeleton, tensors = _dump(_Dumper, result)
-        except (pickle.PicklingError, AttributeError):  # A class that was defined inside a function.
-            skeleton, tensors = _dump(_ClassDumper, result)
+        skeleton, tensors = taken_apart(result)
         positions, arguments = first_places(tensors_in(result)), first_places(tensors_in(inputs))
         leaves = (Leaf(TensorSpec.of(each), positions.get(each), arguments.get(each)) for each in tensors)
         return cls(skeleton, tuple(leaves))
 
     def build(self, make: Callable[[Leaf], Tensor]) -> Any:
-        return _Loader(self.skeleton, [make(leaf) for leaf in self.leaves]).load()
+        return put_together(self.skeleton, [make(leaf) for leaf in self.leaves])
+
+
+def taken_apart(result: Any) -> tuple[bytes, list[Tensor]]:
+    """Any object, pickled with an index in place of each of its tensors, and those tensors."""
+    try:
+        return _dump(_Dumper, result)
+    except (pickle.PicklingError, AttributeError):  # A class that was defined inside a function.
+        return _dump(_ClassDumper, result)
+
+
+def put_together(skeleton: bytes, tensors: list[Tensor]) -> Any:
+    return _Loader(skeleton, tensors).load()
 
 
 def first_places(tensors: list[Tensor]) -> dict[Tensor, int]:

@@ -15,7 +15,7 @@ from shardwise._torch_compat import MODULE_HOOKS, MODULE_REGISTRIES, NON_PERSIST
 _CONTAINERS = (list, dict, set, deque)
 _PLAIN = (bool, int, float, complex, str, bytes, torch.device, torch.dtype)
 _ATOMS = frozenset({*_PLAIN, type(None)})
-_HOOKS = frozenset({"forward", "_call_impl", *MODULE_HOOKS})
+_HOOKS = frozenset({"forward", "_call_impl", "_compiled_call_impl", *MODULE_HOOKS})
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _ABSENT: Any = object()
 

@@ -16,6 +16,7 @@ from shardwise.data.batch import count_rows, resize_rows, slice_rows, to_device
 from shardwise.data.batch_format import BatchFormat, batch_formats
 from shardwise.errors import InputError
 from shardwise.integrations.transformers.models import find_configs, kv_cache_off
+from shardwise.model.entry import Entry
 from shardwise.model.no_collectives import collectives_refused
 from shardwise.model.optimizer import check_optimizer
 from shardwise.model.patching import modes_kept, override
@@ -112,6 +113,11 @@ class Workload:
     @property
     def names_by_id(self) -> dict[int, str]:
         return {id(parameter): name for name, parameter in self.model.named_parameters()}
+
+    @property
+    def has_loss_in_script(self) -> bool:
+        """Whether `loss` only stands for a script's call of the model, whose results the script takes."""
+        return isinstance(self.loss, Entry)
 
     @property
     def has_rows(self) -> bool:

@@ -34,6 +34,10 @@ class Buffers:
             for module in workload.units[call.unit].modules()
         }
 
+    @property
+    def has_statistics(self) -> bool:
+        return bool(self._statistics)
+
     def fill(self, stored: dict[str, Tensor]) -> None:
         """Starts every rank from `stored`, and otherwise from rank 0's values."""
         context, frozen = self._context, nn.ModuleList(self._workload.frozen).to(self._context.device)
@@ -61,7 +65,7 @@ class Buffers:
             LocalShard(name, ShardSpec(tuple(each.shape)), each, primary) for each, name in firsts.items()
         ][::-1]
 
-    def average_statistics(self, rows_by_replica: Sequence[int]) -> None:
+    def average_statistics(self, rows_by_replica: Sequence[float]) -> None:
         """Gives all replicas the mean of their running statistics, weighted by rows."""
         tensors = [ref.tensor for ref in self._statistics if ref.module.training]
         if tensors and self._context.layout.replicas > 1:
@@ -70,7 +74,8 @@ class Buffers:
             for group in (self._context.fsdp, self._context.dp):
                 group.all_reduce(flat).wait()
             for tensor, mean in zip(tensors, flat.split([each.numel() for each in tensors]), strict=True):
-                tensor.copy_((mean if tensor.is_floating_point() else mean.round()).view_as(tensor))
+                # Through `.data`, since a backward that is still to come has saved them.
+                tensor.data.copy_((mean if tensor.is_floating_point() else mean.round()).view_as(tensor))
 
     def versions(self) -> dict[str, tuple[Tensor, int]]:
         return {name: (ref.tensor, version(ref.tensor)) for name, ref in self._others.items()}

@@ -135,6 +135,10 @@ class BucketGradient:
             for info in used:
                 self._optimized[info].grad = gradients.tensors.pop(info)
 
+    def release(self) -> None:
+        """Leaves the buffer to whoever holds the gradients in it."""
+        self._flat = None
+
     def clear(self) -> None:
         for tensor in (*(info.parameter for info in self.bucket.infos), *self._optimized.values()):
             tensor.grad = None
@@ -276,6 +280,12 @@ class Reducer:
         self._due.clear()
         self._awaited.clear()
         self._started.clear()
+
+    def release(self) -> None:
+        """As `clear`, but no later backward writes to the gradients that were handed out."""
+        self.clear()
+        for gradient in self._gradients:
+            gradient.release()
 
     def remove_hooks(self) -> None:
         for hook in self._hooks:

@@ -37,6 +37,15 @@ class Patches:
         finally:
             self._apply()
 
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """After `remove`."""
+        self._apply()
+        try:
+            yield
+        finally:
+            self.remove()
+
     def check(self) -> None:
         """Puts back any patch that a swap has overwritten. Raises if the layout relies on the old forward."""
         if self._forwards() == self._installed and not self._is_swapped:

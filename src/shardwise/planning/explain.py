@@ -12,7 +12,7 @@ from shardwise.planning.cost.ranges import Array
 from shardwise.planning.estimates import TIE_MARGIN
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
-from shardwise.spec.batch_route import batch_route
+from shardwise.spec.batch_route import batch_route, keeps_graphs
 from shardwise.spec.plan import fullest
 from shardwise.spec.precision import POLICIES
 from shardwise.spec.quantities import counted, format_bytes, format_seconds
@@ -184,6 +184,8 @@ def _note_on_route(problem: Problem, chosen: Priced) -> Iterator[str]:
         return
     if route == "counted_slices":
         how = "Each step first runs a forward without gradients, to find each term's count in the batch"
+    elif route == "cached_outputs" and mixing.in_script and keeps_graphs(chosen.layout):
+        how = "Every microbatch keeps its activations until backward"
     elif route == "cached_outputs":
         kept = format_bytes(mixing.output_bytes.at(problem.batch_size))
         how = (

@@ -17,7 +17,7 @@ from shardwise.planning.cost.parameters import ParameterPolicy, ParameterTables
 from shardwise.planning.cost.passes import FsdpCollectives, PassCosts, UnshardedPasses
 from shardwise.planning.cost.ranges import Array
 from shardwise.planning.placement import Degrees, DevicePool, DeviceRole, Placement
-from shardwise.spec.batch_route import BatchRoute, batch_route
+from shardwise.spec.batch_route import BatchRoute, batch_route, keeps_graphs
 from shardwise.spec.cluster import Cluster, Device
 from shardwise.spec.communicators import count_communicators
 from shardwise.spec.layout import Layout, recasts_parameters
@@ -162,7 +162,13 @@ class Problem:
         """What a role pays in a step because the loss's rows meet."""
         route = batch_route(self.profile.mixing, layout)
         assert route is not None  # `rules.refusal` has seen to it.
-        return MixingCosts() if route == "slices" else self._mixing_costs(route, placement, role, recomputed)
+        if (mixing := self.profile.mixing) is None or route == "slices":
+            return MixingCosts()
+        costs = self._mixing_costs(route, placement, role, recomputed)
+        if mixing.in_script:
+            overlaps = costs.overlaps_reduction or not mixing.open_calls
+            return costs._replace(forwards_twice=not keeps_graphs(layout), overlaps_reduction=overlaps)
+        return costs
 
     def _placement(
         self, degrees: Degrees, axes: tuple[str, ...], shares: tuple[float, ...] | None = None

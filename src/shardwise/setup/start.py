@@ -38,7 +38,7 @@ def start(arguments: TrainerArguments) -> tuple[ProfiledJob, ParallelContext, En
         source = open_source(workload.model, arguments.init_from, seed, ranks) if from_source else None
         job, plan = profile_and_plan(arguments, workload, ranks)
         if ranks.rank == 0:
-            _announce(job, plan)
+            announce(job, plan)
         rule = UpdateRule(
             clip_norm=arguments.clip_norm,
             scheduler=arguments.scheduler,
@@ -68,13 +68,14 @@ def start(arguments: TrainerArguments) -> tuple[ProfiledJob, ParallelContext, En
             raise job.out_of_memory(plan, ranks.rank, "Trainer") from error
 
 
-def _announce(job: ProfiledJob, plan: Plan) -> None:
+def announce(job: ProfiledJob, plan: Plan) -> None:
+    """Shows the plan if that was asked for, and warns of what may differ from one device."""
     if os.environ.get(SHOW_PLAN_VARIABLE) == "1":
         from shardwise.report.terminal import print_plan
 
         print_plan(plan)
     warning, mixing = job.analysis.batches.warning, job.analysis.batches.rows.mixing
-    if mixing and batch_route(mixing, plan.layout) == "slices":
+    if mixing and not mixing.in_script and batch_route(mixing, plan.layout) == "slices":
         warning = (
             f"Under {plan.layout} {mixing.why} for each slice alone. If the script or a later step computes "
             "with them, the result differs from one device's. To log a value, return it as a metric."

@@ -25,3 +25,8 @@ def batch_route(mixing: Mixing | None, layout: Layout) -> BatchRoute | None:
     if mixing.where in ("kept", "counts"):
         return "slices" if mixing.where == "kept" else "counted_slices"
     return "cached_outputs" if mixing.where == "outputs" else None
+
+
+def keeps_graphs(layout: Layout) -> bool:
+    """Whether a script's call keeps all its slices' activations until backward, or runs forward twice."""
+    return layout.microbatches == 1 or (layout.pp > 1 and layout.schedule != "1f1b")

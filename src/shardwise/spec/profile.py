@@ -126,6 +126,8 @@ class Mixing:
     """With "outputs": what the first forward keeps for the loss, by the rows of a replica."""
     split_fraction: float | None = None
     """For an opaque batch, which counts as one row: an estimate of the work that split modules do."""
+    in_script: bool = False
+    """The loss is a script's own code, which runs between the model's forward and its backward."""
 
 
 @dataclass(frozen=True)

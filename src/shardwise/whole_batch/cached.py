@@ -128,7 +128,7 @@ class Player(Splitter):
     ) -> None:
         super().__init__(workload, splits, exchange, seed)
         self._recordings, self._played = recordings, 0
-        self._leaves: dict[Hashable, Tensor] = {}
+        self.leaves: dict[Hashable, Tensor] = {}
         self._sizes_of: dict[Hashable, list[int]] = {}
         first = recordings[0]
         if any(len(each.results) != len(first.results) for each in recordings):
@@ -139,11 +139,11 @@ class Player(Splitter):
                 each.tensors[source] = _without_values(each.tensors[source])
             self._sizes_of[source] = [] if source in first.shared else [len(part) for part in parts]
             joined = (parts[0] if source in first.shared else torch.cat(parts)).detach()
-            self._leaves[source] = joined.requires_grad_(joined.is_floating_point())
+            self.leaves[source] = joined.requires_grad_(joined.is_floating_point())
 
     def run(self, batch: Any, run_unit: RunUnit) -> tuple[Tensor, dict[str, Tensor]]:
         result = super().run(batch, run_unit)
-        if not self._exchange.used <= self._leaves.keys():
+        if not self._exchange.used <= self.leaves.keys():
             raise LayoutError(_MIXES_INSIDE)
         return result
 
@@ -158,19 +158,19 @@ class Player(Splitter):
         for place, parts in enumerate(zip(*map(tensors_in, results), strict=True)):
             if place in returned:
                 tensors.append(x.local if isinstance(x := inputs[returned[place]], Rows) else x)
-            elif (leaf := self._leaves.get((call, "output", place))) is not None:
+            elif (leaf := self.leaves.get((call, "output", place))) is not None:
                 tensors.append(leaf.clone())
             else:
                 tensors.append(parts[0].new_zeros(sum(map(len, parts)), *parts[0].shape[1:]))
         for place, rows in _renewed(inputs, rule, call):
-            if (call, "input", place) in self._leaves:
-                rows.local = self._leaves[call, "input", place].clone()
+            if (call, "input", place) in self.leaves:
+                rows.local = self.leaves[call, "input", place].clone()
         return with_tensors(results[0], tensors)
 
     def gradients(self) -> list[dict[Hashable, Tensor]]:
         """For each slice. A shared tensor's gradient goes to the first."""
         found: list[dict[Hashable, Tensor]] = [{} for _ in self._recordings]
-        for source, leaf in self._leaves.items():
+        for source, leaf in self.leaves.items():
             if leaf.grad is not None:
                 sizes = self._sizes_of[source]
                 for each, part in zip(found, leaf.grad.split(sizes) if sizes else [leaf.grad], strict=False):

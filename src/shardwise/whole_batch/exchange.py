@@ -27,6 +27,13 @@ class Exchange(ABC):
         """The `Rows.sources` of all that has been exchanged."""
         self.on_rows: Callable[[Any], None] = lambda _: None
         """Is told of each `Rows` that is made."""
+        self.sends_in_backward = False
+        self.has_bystanders = False
+        """Some ranks make the same calls on no rows at all."""
+
+    def is_like(self, other: "Exchange") -> bool:
+        """Whether every rank has the same part in both."""
+        return other is self
 
     @abstractmethod
     def gather(self, local: Tensor, sizes: Sizes) -> Tensor:

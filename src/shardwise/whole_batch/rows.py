@@ -16,6 +16,7 @@ from shardwise.whole_batch.exchange import Exchange, Sizes
 from shardwise.whole_batch.rules import Local, Operand, run_locally
 
 _OF_THE_WHOLE = frozenset({"shape", "size", "dim", "ndim", "ndimension", "__len__", "numel", "__hash__"})
+_MAY_COPY = frozenset({"contiguous", "reshape", "reshape_as", "flatten"})
 _OF_ANY_PART = frozenset(
     [
         "dtype",
@@ -81,6 +82,10 @@ class Rows(Tensor):
                 self._whole = self._view_of[1](self._view_of[0].gathered())
         return self._whole
 
+    def mark_used(self) -> None:
+        """Tells the exchange that these rows will be needed, though nothing is exchanged yet."""
+        self.exchange.used |= self.sources | self._viewed().sources
+
     def note_write(self, sources: frozenset[Hashable]) -> None:
         for rows in (self, self._viewed()):
             rows.sources, rows.is_source = rows.sources | sources, False
@@ -88,6 +93,7 @@ class Rows(Tensor):
     def _hook(self, hook: Callable[[Tensor], Tensor | None]) -> Any:
         """The hook sees the whole batch's gradient, also from the uses that came before it."""
         exchange, sizes, self._view_of = self.exchange, self.sizes, None
+        exchange.sends_in_backward = True
 
         def on_slice(gradient: Tensor) -> Tensor:
             whole = exchange.local_gradient(exchange.gather(gradient, sizes))
@@ -153,7 +159,8 @@ def _current(tensor: Tensor) -> Tensor:
 
 def _try_locally(func: Any, name: str, args: Any, kwargs: dict[str, Any], split: list[Rows]) -> Any:
     first = split[0]
-    if kwargs.get("out") is not None or any(each.sizes != first.sizes for each in split):
+    is_alike = all(each.sizes == first.sizes and each.exchange.is_like(first.exchange) for each in split)
+    if kwargs.get("out") is not None or not is_alike:
         return None
     operands = map_tensors(
         lambda x: Operand(x.local, x.shape, True) if isinstance(x, Rows) else Operand(x, x.shape, False),
@@ -169,6 +176,8 @@ def _try_locally(func: Any, name: str, args: Any, kwargs: dict[str, Any], split:
     results = []
     for place, local in enumerate(tensors_in(found.result)):
         viewed = next((x for x in split if storage_key(x.local) == storage_key(local)), None)
+        if viewed is not None and name in _MAY_COPY and _may_differ_in_strides(viewed):
+            local, viewed = local.clone(), None
         if viewed is not None and viewed.local is local:
             if version(local) != versions[id(viewed)]:
                 viewed.note_write(sources)
@@ -178,6 +187,13 @@ def _try_locally(func: Any, name: str, args: Any, kwargs: dict[str, Any], split:
         if viewed is not None:
             rows._view_of = viewed, _view_again(func, args, kwargs, viewed, place)
     return with_tensors(found.result, results)
+
+
+def _may_differ_in_strides(rows: Rows) -> bool:
+    """A view of one row, or of none, may be contiguous where one of several is not. All must copy alike."""
+    return rows._view_of is not None and (
+        rows.exchange.has_bystanders or min(rows.sizes) == 1 < max(rows.sizes)
+    )
 
 
 def _view_again(func: Any, args: Any, kwargs: Any, viewed: Rows, place: int) -> Callable[[Tensor], Tensor]:

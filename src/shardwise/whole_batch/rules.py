@@ -304,6 +304,8 @@ def _batch_norm(call: _Call) -> Local | None:
         return None
     if not call.kwargs["training"]:
         return call.local()
+    if call.exchange.has_bystanders:
+        return None
     args, kwargs = _replaced((call.args, call.kwargs), lambda each: each.tensor)
     del kwargs["training"]
     return Local(synchronised_batch_norm(call.sizes, call.exchange, *args, **kwargs), call.sizes)

@@ -1,9 +1,10 @@
 """What is particular to transformers' models. They are recognised without importing transformers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -24,6 +25,17 @@ def kv_cache_off(configs: Sequence[Any]) -> Iterator[None]:
     finally:
         for config in caching:
             config.use_cache = True
+
+
+def returns_kv_cache(model: nn.Module, arguments: Mapping[Any, Any]) -> bool:
+    """Whether a call may be a step of a script's own decoding loop, which needs the whole cache back."""
+    if (asked := arguments.get("use_cache")) is not None:
+        return bool(asked)
+    is_decoding = arguments.get("labels") is None and not torch.is_grad_enabled()
+    return is_decoding and any(
+        can_generate(each) and getattr(vars(each).get("config"), "use_cache", True)
+        for each in model.modules()
+    )
 
 
 def expert_matrices(module: nn.Module) -> dict[str, nn.Parameter]:

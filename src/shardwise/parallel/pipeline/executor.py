@@ -50,6 +50,14 @@ class _Live:
     sending: Work = field(default_factory=Work)
 
 
+class Forwarded(NamedTuple):
+    """Forwards whose backwards are still to run."""
+
+    forwards: list[Forward | None]
+    live: dict[tuple[int, int], _Live]
+    """By stage and microbatch."""
+
+
 class PipelineExecutor:
     """Runs this rank's forwards and backwards. Without `pp` there is one stage, and nothing to send."""
 
@@ -68,11 +76,14 @@ class PipelineExecutor:
         self._channels = Channels(context)
         self._order = CallOrder(structure)
         self._returning = Work()
+        self._structure: Structure | None = None
         self.follow(structure)
 
     def follow(self, structure: Structure) -> None:
         """From now on, the tensors that cross the cuts are those of `structure`."""
-        stages = self._context.plan.stages
+        if structure is self._structure:
+            return
+        self._structure, stages = structure, self._context.plan.stages
         self._stages = {
             n: StageCalls(structure, stages[n].start, stages[n].stop) for n in self._context.stages
         }
@@ -86,35 +97,59 @@ class PipelineExecutor:
 
         With `reduce`, the sum over `dp` starts during the last microbatch's backward.
         """
-        self._expect_messages(forwards, with_gradients=True)
+        self._expect_messages(forwards, backward=(False, True))
         live: dict[tuple[int, int], _Live] = {}
-        schedule, last = self._schedule(len(forwards)), len(forwards) - 1
+        schedule = self._schedule(len(forwards))
         for (stage, number, backward), following in zip_longest(schedule, schedule[1:]):
             if not backward:
                 is_next = following == Action(stage, number, backward=True)
                 fsdp_state = self._fsdp.microbatch(stage, backward_follows=is_next)
                 live[stage, number] = self._forward(forwards[number], stage, fsdp_state)
-                continue
-            if reduce and number == last:
-                self._reducer.before_last_backward(stage)
-            self._backward(stage, live.pop((stage, number)), forwards[number] is not None)
-            if number == last:
-                self._fsdp.scatter_root(stage)
-                self._reducer.after_last_backward()
+            else:
+                self._backward_in_turn(stage, number, live, forwards, reduce=reduce)
         self._returning.wait()
 
-    def run_forwards(self, forwards: list[Forward | None]) -> None:
-        """The same forwards, with no backward."""
-        self._expect_messages(forwards, with_gradients=False)
-        sends = [
-            self._forward(
+    def run_forwards(self, forwards: list[Forward | None]) -> Forwarded:
+        """The same forwards, with no backward yet. Their graphs live for as long as the result does."""
+        self._expect_messages(forwards, backward=(False,))
+        live = {
+            (stage, number): self._forward(
                 forwards[number], stage, self._fsdp.microbatch(stage, backward_follows=False)
-            ).sending
+            )
             for stage, number, backward in self._schedule(len(forwards))
             if not backward
-        ]
-        for sending in sends:
-            sending.wait()
+        }
+        for each in live.values():
+            each.sending.wait()
+        return Forwarded(forwards, live)
+
+    def run_backwards(self, forwarded: Forwarded, roots: Sequence[Roots], *, reduce: bool) -> None:
+        """The rest of `run`. Only the last stage has `roots`, one for each microbatch."""
+        forwards, live = forwarded
+        self._expect_messages(forwards, backward=(True,))
+        for stage, number, backward in self._schedule(len(forwards)):
+            if backward:
+                if self._stages[stage].is_last:
+                    live[stage, number].outputs, live[stage, number].gradients = roots[number]
+                self._backward_in_turn(stage, number, live, forwards, reduce=reduce)
+        self._returning.wait()
+
+    def _backward_in_turn(
+        self,
+        stage: int,
+        number: int,
+        live: dict[tuple[int, int], _Live],
+        forwards: list[Forward | None],
+        *,
+        reduce: bool,
+    ) -> None:
+        is_last = number == len(forwards) - 1
+        if reduce and is_last:
+            self._reducer.before_last_backward(stage)
+        self._backward(stage, live.pop((stage, number)), forwards[number] is not None)
+        if is_last:
+            self._fsdp.scatter_root(stage)
+            self._reducer.after_last_backward()
 
     def _schedule(self, microbatches: int) -> Sequence[Action]:
         context, layout = self._context, self._context.layout
@@ -122,9 +157,11 @@ class PipelineExecutor:
             layout.schedule, layout.pp, len(context.plan.stages), microbatches, context.coordinate.pp
         )
 
-    def _expect_messages(self, forwards: list[Forward | None], *, with_gradients: bool) -> None:
-        inboxes = [self._channels.after(n - 1, backward=False) for n in self._stages if n > 0]
-        senders = [n for n in self._stages if with_gradients and not self._stages[n].is_last]
+    def _expect_messages(self, forwards: list[Forward | None], *, backward: tuple[bool, ...]) -> None:
+        """`backward` has the directions in which they will come."""
+        receivers = [n for n in self._stages if False in backward and n > 0]
+        inboxes = [self._channels.after(n - 1, backward=False) for n in receivers]
+        senders = [n for n in self._stages if True in backward and not self._stages[n].is_last]
         inboxes += [self._channels.after(n, backward=True) for n in senders]
         for inbox in dict.fromkeys(inboxes):
             inbox.expect(sum(forward is not None for forward in forwards) * inboxes.count(inbox))

@@ -26,7 +26,6 @@ class ReplicaExchange(Exchange):
         self.is_ragged = False
         """The replicas' batches differ in shape, as when each is padded alone. Each exchange is checked."""
         self._context, self._replicas = context, context.layout.replicas
-        self._sends_in_backward = False
 
     def gather(self, local: Tensor, sizes: Sizes) -> Tensor:
         self._check(local.shape[1:], sizes, len(local) == sizes[self.part])
@@ -41,22 +40,27 @@ class ReplicaExchange(Exchange):
 
     def cut(self, whole: Tensor, sizes: Sizes) -> Tensor:
         if not _needs_gradient(whole):
-            return Exchange.cut(self, whole, sizes)
-        self._sends_in_backward = True
-        narrow = Exchange.cut
-        return _linear(whole, lambda x: narrow(self, x, sizes).clone(), lambda x: self._joined(x, sizes))
+            return self._narrowed(whole, sizes)
+        self.sends_in_backward = True
+        return _linear(whole, lambda x: self._narrowed(x, sizes).clone(), lambda x: self._joined(x, sizes))
 
     def broadcast(self, whole: Tensor) -> Tensor:
-        if not _needs_gradient(whole) or isinstance(whole, nn.Parameter):  # `dp` sums a parameter's anyway.
+        if not _needs_gradient(whole) or self._is_summed_anyway(whole):
             return whole
-        self._sends_in_backward = True
+        self.sends_in_backward = True
         return _linear(whole, Tensor.clone, lambda x: self.reduce(x) / self._replicas)
 
     def tied(self, outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
         inputs = [each for each in inputs if _needs_gradient(each)]
-        if not (self._sends_in_backward and inputs):
+        if not (self.sends_in_backward and inputs):
             return outputs
         return [_Tie.apply(x, *inputs) if x.is_floating_point() else x for x in outputs]
+
+    def _is_summed_anyway(self, whole: Tensor) -> bool:
+        return isinstance(whole, nn.Parameter)
+
+    def _narrowed(self, whole: Tensor, sizes: Sizes) -> Tensor:
+        return Exchange.cut(self, whole, sizes)
 
     def _own(self, gradient: Tensor, sizes: Sizes) -> Tensor:
         return self.cut(gradient, sizes) * self._replicas

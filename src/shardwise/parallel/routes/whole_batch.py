@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from shardwise._torch_compat import own_buffers
 from shardwise.model.rerun import statistics_kept
+from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.pipeline.executor import Forward, Roots
 from shardwise.parallel.routes.replicas import ReplicaExchange, divided
 from shardwise.parallel.routes.shares import whole_batch
 from shardwise.parallel.routes.task import Outcome, SliceLoss, Taken, Task
 from shardwise.spec.rows import split_rows
 from shardwise.whole_batch.cached import Player, Recorder, Recording
-from shardwise.whole_batch.exchange import Sizes
+from shardwise.whole_batch.exchange import Divide, Sizes
 from shardwise.whole_batch.rows import Rows, gathered
 from shardwise.whole_batch.splitter import RunUnit, Splits, Splitter
 
@@ -45,19 +46,9 @@ def run_cached_outputs(task: Task, shares: Sequence[Any] | None) -> Outcome:
     """The slices run forward, the loss takes all their outputs, and the slices run forward and backward."""
     model, outcome, splits = task.model, Outcome(), task.rows.splits
     context, workload = model.context, model.workload
-    min_rows = max((rule.min_rows for rule in splits.values() if rule), default=1)
-    replica_shares, rows = tuple(context.plan.shares), sum(task.rows_by_replica)
-    count = min(context.layout.microbatches, rows // min_rows // len(replica_shares))
-    if count * len(replica_shares) <= 1:
+    count, among_replicas, among_slices = slicing(context, splits, sum(task.rows_by_replica))
+    if count * context.layout.replicas <= 1:
         return run_whole_batch(task, shares, {})
-
-    def among_replicas(rows: int, _min_rows: int) -> Sizes | None:
-        return divided(replica_shares, rows, count * min_rows)
-
-    def among_slices(rows: int, _min_rows: int) -> Sizes | None:
-        sizes = among_replicas(rows, min_rows)
-        return sizes and tuple(part for size in sizes for part in split_rows(size, [1.0] * count))
-
     exchange = ReplicaExchange(context, among_replicas)
     batch = gathered(whole_batch(task, exchange, shares))
     recordings: list[Recording] = []
@@ -85,10 +76,26 @@ def run_cached_outputs(task: Task, shares: Sequence[Any] | None) -> Outcome:
         if recordings:
             player = Player(workload, splits, exchange, task.seed, recordings)
             outcome.taken.append(_taken(task, player))
-            _roots(task, player.run(task.on_device(batch, is_shared=False), _no_unit), outcome).backward()
+            _roots(task, player.run(task.on_device(batch, is_shared=False), no_unit), outcome).backward()
             gradients.update(enumerate(player.gradients()))
         model.executor.run(forwards(has_gradients=True), reduce=task.reduce)
     return outcome
+
+
+def slicing(context: ParallelContext, splits: Splits, rows: int) -> tuple[int, Divide, Divide]:
+    """A replica's microbatches on cached outputs, and how rows divide among replicas and among slices."""
+    min_rows = max((rule.min_rows for rule in splits.values() if rule), default=1)
+    shares = tuple(context.plan.shares)
+    count = min(context.layout.microbatches, rows // min_rows // len(shares))
+
+    def among_replicas(rows: int, _min_rows: int) -> Sizes | None:
+        return divided(shares, rows, count * min_rows)
+
+    def among_slices(rows: int, _min_rows: int) -> Sizes | None:
+        sizes = among_replicas(rows, min_rows)
+        return sizes and tuple(part for size in sizes for part in split_rows(size, [1.0] * count))
+
+    return count, among_replicas, among_slices
 
 
 def settle(kept: list[Rows], roots: Sequence[nn.Module]) -> None:
@@ -100,7 +107,7 @@ def settle(kept: list[Rows], roots: Sequence[nn.Module]) -> None:
             attributes.update({key: x.gathered() for key, x in attributes.items() if isinstance(x, Rows)})
 
 
-def _no_unit(*_: Any) -> None:
+def no_unit(*_: Any) -> None:
     raise AssertionError("A player runs no unit.")
 
 

@@ -1,0 +1,1 @@
+"""`parallelize`: a script's own loop around a model that is spread over the devices."""

@@ -1,0 +1,153 @@
+"""`parallelize`, and the module that it returns."""
+
+import copy
+import inspect
+import operator
+import os
+from collections.abc import Callable
+from functools import wraps
+from types import new_class
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.data.tree import tensors_in
+from shardwise.engine.ownership import check_unowned
+from shardwise.errors import InputError
+from shardwise.integrations.transformers.models import is_library_code
+from shardwise.loop.gates import Gates
+from shardwise.loop.runtime import Runtime
+from shardwise.loop.start import Options
+from shardwise.model.entry import Entry
+from shardwise.model.units import unwrap
+from shardwise.planning.planner import read_layout
+from shardwise.profiling.capacity import free_bytes
+from shardwise.spec.plan import Plan
+from shardwise.spec.precision import POLICIES, PRECISION_CHOICES, Precision
+
+M = TypeVar("M", bound=nn.Module)
+_MOVED_SHARE = 0.25
+"""`to(device)` moves a model that takes up to this share of the device. A larger one waits for its plan."""
+
+
+def parallelize(
+    model: M,
+    *,
+    layout: str | os.PathLike[str] | Plan = "auto",
+    optimizer: Optimizer | None = None,
+    precision: Precision = "fp32",
+    sync_batch_norm: bool = False,
+    compile: bool = False,
+    init_from: str | os.PathLike[str] | None = None,
+    memory_limit: int | str | None = None,
+    timeout: float = 600,
+) -> M:
+    """Spreads a model over all ranks, under a script that stays as it is for one device.
+
+    Every rank runs the script, calls the model on the global batch, and gets the whole batch's outputs.
+    The layout is planned at the first training call. All ranks take rank 0's weights and RNG state.
+
+    Args:
+        model: Any module. It is changed in place, and shares all its attributes with the result.
+        layout: "auto", text such as "fsdp=4,tp=2", a `Plan`, or a plan file's path.
+        optimizer: Only informs the plan. Default: one that holds the parameters by then, or else Adam.
+        precision: As for `Trainer`. "fp16" needs the script's own `GradScaler`.
+        sync_batch_norm: BatchNorm takes the whole batch's statistics, as on one device, and not a slice's.
+        compile: Runs each block through `torch.compile`.
+        init_from: Safetensors, as a file, a folder or a Hugging Face name, to start the parameters from.
+        memory_limit: For each device, in bytes or as "24GiB". Default: what the device has free.
+        timeout: How many seconds a rank waits for the others.
+
+    Returns:
+        A module of the model's class. Its `module` is `model`, as `nn.DataParallel`'s is.
+    """
+    options = Options(
+        layout, optimizer, precision, sync_batch_norm, compile, init_from, memory_limit, timeout
+    )
+    runtime = start_runtime(model, options)
+    wrapper: M = object.__new__(_wrapper_class(runtime))
+    object.__setattr__(wrapper, "__dict__", vars(runtime.model))
+    return wrapper
+
+
+def start_runtime(model: nn.Module, options: Options) -> Runtime:
+    """Checks what needs no batch. From then on, the runtime takes the calls of the model and its parts."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}.")
+    if not (options.optimizer is None or isinstance(options.optimizer, Optimizer)):
+        raise InputError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(options.optimizer).__name__}."
+        )
+    if not isinstance(options.precision, str) or options.precision not in POLICIES:
+        raise InputError(f"precision={options.precision!r} is unknown. Use {PRECISION_CHOICES}.")
+    model = unwrap(model)
+    arguments = options.for_trainer(model, options.optimizer, Entry(), None)
+    arguments.check()
+    _ = arguments.memory_limit_bytes, read_layout(options.layout)
+    check_unowned(model)
+    if Gates.guard(model):
+        raise InputError(
+            "This model, or a part of it, is parallelized already. Call parallelize once for it."
+        )
+    return Runtime(model, options)
+
+
+def runtime_of(wrapper: nn.Module) -> Runtime:
+    runtime: Runtime = type(wrapper)._shardwise_runtime  # type: ignore[attr-defined]
+    return runtime
+
+
+def _wrapper_class(runtime: Runtime) -> Any:
+    model, kind = runtime.model, type(runtime.model)
+
+    def move(self: nn.Module, convert: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+        model._apply(_unless_too_large(runtime, convert), *args, **kwargs)
+        return self
+
+    members: dict[str, Any] = {
+        "__module__": kind.__module__,
+        "__doc__": kind.__doc__,
+        "__reduce_ex__": lambda *_: (operator.getitem, ([model], 0)),  # It pickles as the plain model.
+        "__deepcopy__": lambda _, memo: copy.deepcopy(model, memo),
+        "_apply": move,
+        "_shardwise_runtime": runtime,
+    }
+    if not hasattr(model, "module"):
+        members["module"] = property(lambda _: model)
+    for name in _own_methods(kind):
+        members[name] = _entering(runtime, name)
+    if hasattr(model, "generate"):
+        members["generate"] = lambda _, *args, **kwargs: runtime.call_whole("generate", args, kwargs)
+    return new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
+
+
+def _own_methods(kind: type) -> list[str]:
+    """`forward`, and the public methods that the script's own classes add, such as `encode`."""
+    own = (
+        x for x in kind.__mro__ if not x.__module__.startswith("torch.") and not is_library_code(x.__module__)
+    )
+    names = (name for each in own for name, member in vars(each).items() if inspect.isfunction(member))
+    return ["forward", *(name for name in names if not (name.startswith("_") or hasattr(nn.Module, name)))]
+
+
+def _entering(runtime: Runtime, name: str) -> Callable[..., Any]:
+    @wraps(getattr(type(runtime.model), name))
+    def method(_self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        has_rows = any(each.ndim for each in tensors_in((args, kwargs)))
+        if runtime.gates.are_open or not (has_rows and (name == "forward" or torch.is_grad_enabled())):
+            return getattr(runtime.model, name)(*args, **kwargs)
+        return runtime.call("", name, args, kwargs)
+
+    return method
+
+
+def _unless_too_large(runtime: Runtime, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A model that no device holds stays where it is, until its plan gives each rank a part."""
+    parameters, device = list(runtime.model.parameters()), runtime.world.device
+    sized = (each for each in parameters if not nn.parameter.is_lazy(each))
+    is_large = device.type == "cuda" and sum(x.nbytes for x in sized) > _MOVED_SHARE * free_bytes(device, 1)
+    if runtime.plan is not None or not (is_large or any(each.is_meta for each in parameters)):
+        return convert
+    return lambda tensor: tensor.to(convert(torch.empty(0, dtype=tensor.dtype)).dtype)

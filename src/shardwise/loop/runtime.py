@@ -1,0 +1,265 @@
+"""`Runtime`: it takes each call that a script makes of a parallelized model, and chooses how that runs."""
+
+import warnings
+from collections.abc import Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from traceback import clear_frames
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise._torch_compat import (
+    count_global_hooks,
+    count_hooks,
+    function_arguments_replaced,
+    own_modules,
+    own_parameters,
+)
+from shardwise.analysis.analyse import ConstantLoss
+from shardwise.data.batch import to_device
+from shardwise.data.tree import map_tensors, tensors_in
+from shardwise.distributed.world import process_state, world
+from shardwise.errors import InputError, RankError, ShardwiseWarning
+from shardwise.integrations.transformers.models import returns_kv_cache
+from shardwise.loop.agreement import agreed_seed, check_same_gradient, start_alike
+from shardwise.loop.forms import Form, example_of
+from shardwise.loop.gates import Gates
+from shardwise.loop.runner import Runner
+from shardwise.loop.script_parameters import optimizers_of
+from shardwise.loop.start import Options, Started, start
+from shardwise.model.entry import Arguments, Entry, arguments_of, has_objects, tensors_of
+from shardwise.model.optimizer import optimized
+from shardwise.model.out_of_memory import is_out_of_memory
+from shardwise.model.precision import HALF_DTYPES, PrecisionPolicy
+from shardwise.parallel.routes.whole_batch import settle
+from shardwise.spec.plan import Plan
+from shardwise.spec.precision import Precision
+from shardwise.whole_batch.rows import Rows, gathered
+from shardwise.whole_batch.splitter import call_site
+
+
+class Runtime:
+    """All ranks build it, and make the same calls."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self.model, self._options = model, options
+        self.world = world(options.timeout)
+        with self.world.watching("parallelize", options.timeout):
+            start_alike(model, self.world)
+        self._trainable = {id(each) for each in model.parameters() if each.requires_grad}
+        self._started: Started | None = None
+        self._planned: Entry | None = None
+        self._entries: dict[tuple[str, str], Entry] = {}
+        self._forms: dict[Hashable, Form | None] = {}
+        self._constant: set[Entry] = set()
+        """Their results have no gradient, so they cannot be planned for."""
+        self._warned: set[Entry] = set()
+        self._members: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
+        self._undo, self.gates = ExitStack(), Gates(model, self.call)
+        process_state.parallelized.add(self)
+        process_state.trainers_built += 1
+        _gather_for_functions()
+
+    @property
+    def plan(self) -> Plan | None:
+        """None before the first training call."""
+        return self._started.plan if self._started else None
+
+    def call(self, path: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        entry = self._entries.setdefault((path, method), Entry(path, method))
+        with self._calling(str(entry)):
+            result = self._route(entry, to_device(arguments_of(args, kwargs), self.world.device))
+        return result if self._options.precision == "fp32" else _widened(result)
+
+    def call_whole(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For a method that only runs forwards, as `generate` does."""
+        entry = Entry("", method)
+        with self._calling(str(entry)), torch.no_grad():
+            return self._run_whole(entry, to_device(arguments_of(args, kwargs), self.world.device))
+
+    def close(self) -> None:
+        """Leaves the plain, trained model, and plain state in its optimizers."""
+        with self.world.watching("close", self._options.timeout):
+            if self._started is not None:
+                self._started.runner.close()
+            self._undo.close()
+        self._started = None
+        self.gates.remove()
+        process_state.parallelized.discard(self)
+
+    @contextmanager
+    def _calling(self, label: str) -> Iterator[None]:
+        if self._started and self._started.runner.model.context.is_broken:
+            raise RankError(f"{label} was called after a call that failed midway. Start the job again.")
+        try:
+            with self.world.watching(label, self._options.timeout), self.gates.opened():
+                yield
+        except Exception as error:
+            if self._started is None or not is_out_of_memory(error):
+                raise
+            clear_frames(error.__traceback__)  # They hold the activations.
+            raise self._started.job.out_of_memory(self._started.plan, self.world.rank, label) from error
+
+    def _route(self, entry: Entry, arguments: Arguments) -> Any:
+        module = self.model.get_submodule(entry.path)
+        has_rows = any(each.ndim and each.numel() for each in tensors_in(arguments))
+        if self._started is None and has_rows and self._is_first_training(entry, module):
+            self._start(entry, arguments)
+        if self._started is None or not has_rows or returns_kv_cache(module, arguments):
+            return self._run_whole(entry, arguments)
+        self._check_members()
+        runner = self._started.runner
+        is_planned = entry is self._planned and torch.is_grad_enabled() and runner.can_follow(arguments)
+        if not (is_planned or (runner.can_split() and not has_objects(arguments))):
+            self._warn_if_slow(entry)
+            return self._run_whole(entry, arguments)
+        key, precision = self._key(entry, arguments, is_planned=is_planned), self._precision()
+        seed = agreed_seed(runner.model.context.world, str(entry), key, arguments)
+        with torch.autocast(self.world.device.type, enabled=False):  # The form has its own, with no cache.
+            if key not in self._forms:
+                self._forms[key] = self._analyse(runner, entry, arguments, precision, is_planned=is_planned)
+            if (form := self._forms[key]) is not None:
+                return self._run(runner, form, arguments, seed)
+        return self._run_whole(entry, arguments)
+
+    def _is_first_training(self, entry: Entry, module: nn.Module) -> bool:
+        if self._options.init_from or any(each.is_meta for each in self.model.parameters()):
+            return True  # Only a plan gives the parameters their values.
+        is_trained = any(each.requires_grad for each in module.parameters())
+        is_lazy = any(map(nn.parameter.is_lazy, self.model.parameters()))
+        return torch.is_grad_enabled() and is_trained and not is_lazy and entry not in self._constant
+
+    def _start(self, entry: Entry, arguments: Arguments) -> None:
+        agreed_seed(self.world, str(entry), None, arguments)
+        parameters, precision = list(self.model.parameters()), self._precision()
+        held = {id(x) for optimizer in optimizers_of(parameters) for x in optimized(optimizer)}
+        is_trained = {id(x): x.requires_grad or id(x) in self._trainable & held for x in parameters}
+        try:
+            with torch.inference_mode(False), torch.autocast(self.world.device.type, enabled=False):
+                self._started = start(
+                    self.model,
+                    self._options,
+                    entry,
+                    example_of(arguments),
+                    precision=precision,
+                    trainable=[each for each in parameters if is_trained[id(each)]],
+                    world=self.world,
+                    entered=self.gates.opened,
+                    undo=self._undo,
+                )
+        except ConstantLoss:
+            self._constant.add(entry)
+            return
+        self._planned = entry
+        self._forms[self._key(entry, arguments, is_planned=True)] = self._started.runner.forms.first(
+            entry, precision
+        )
+        self._members = [
+            (name, members, dict(members))
+            for name, module in self.model.named_modules()
+            for members in (own_parameters(module), own_modules(module))
+        ]
+
+    def _analyse(
+        self, runner: Runner, entry: Entry, arguments: Arguments, precision: Precision, *, is_planned: bool
+    ) -> Form | None:
+        example = example_of(arguments)
+        settle([], [self.model])
+        with runner.analysing(is_planned=is_planned), torch.inference_mode(False):
+            example = map_tensors(lambda x: x.clone() if x.is_inference() else x, example)
+            return (runner.forms.planned if is_planned else runner.forms.unplanned)(entry, example, precision)
+
+    def _run(self, runner: Runner, form: Form, arguments: Arguments, seed: int) -> Any:
+        result, ranks = runner.run(form, arguments, seed), runner.model.context.world
+        if form.effects.draws:
+            torch.empty(1, device="cpu").uniform_()  # So that the next call has another seed.
+        if not form.has_run and ranks.size > 1:
+            for each in tensors_of(result):
+                if not isinstance(each, Rows) and each.grad_fn is not None:
+                    each.register_hook(partial(check_same_gradient, ranks, str(form.entry)))
+        form.has_run = True
+        return result
+
+    def _run_whole(self, entry: Entry, arguments: Arguments) -> Any:
+        """Every rank runs the plain model on the whole batch."""
+        with ExitStack() as stack:
+            if self._started is None:
+                if any(each.is_meta for each in self.model.parameters()) or self._options.init_from:
+                    raise InputError(
+                        f"{entry} was called before the model has its weights, which its first forward on a "
+                        "batch loads. Make that call first."
+                    )
+                self.model.to(self.world.device)
+                if half := PrecisionPolicy(self._options.precision, ()).half_dtype:
+                    stack.enter_context(torch.autocast(self.world.device.type, half))
+            else:
+                stack.enter_context(self._started.runner.whole())
+                stack.enter_context(self._started.runner.model.workload.autocast())
+            return entry.run(self.model, gathered(arguments))
+
+    def _key(self, entry: Entry, arguments: Arguments, *, is_planned: bool) -> Hashable:
+        """Calls with the same key differ only in what the watch over their paths can see."""
+        modules = list(self.model.get_submodule(entry.path).modules())
+        return (
+            (str(entry), is_planned, torch.is_grad_enabled(), self._precision()),
+            call_site("", arguments).options,
+            tuple(each.requires_grad for each in tensors_in(arguments)),
+            bytes(each.training for each in modules),
+            (hash(tuple(map(count_hooks, modules))), count_global_hooks()),
+        )
+
+    def _precision(self) -> Precision:
+        device = self.world.device.type
+        if self._options.precision != "fp32" or not torch.is_autocast_enabled(device):
+            return self._options.precision
+        return "bf16" if torch.get_autocast_dtype(device) == torch.bfloat16 else "fp16"
+
+    def _check_members(self) -> None:
+        for name, members, before in self._members:
+            if len(members) != len(before) or any(members.get(key) is not x for key, x in before.items()):
+                key = next(key for key in {**members, **before} if members.get(key) is not before.get(key))
+                raise InputError(
+                    f"{f'{name}.{key}'.lstrip('.')} was added, replaced or removed after the first "
+                    "training call. Do that earlier, or parallelize a copy.deepcopy(model)."
+                )
+
+    def _warn_if_slow(self, entry: Entry) -> None:
+        assert self._started is not None
+        layout = self._started.plan.layout
+        if (
+            torch.is_grad_enabled()
+            and layout.devices > 1
+            and entry not in self._warned
+            and self.world.rank == 0
+        ):
+            self._warned.add(entry)
+            warnings.warn(
+                f"{layout} was planned for {self._planned} as it was first called. This call of {entry} "
+                "differs, or trains parameters that were frozen then, so every rank computes all of it. The "
+                "result is the same, but it is slow. Plain dp splits any call.",
+                ShardwiseWarning,
+                stacklevel=6,
+            )
+
+
+def _widened(result: Any) -> Any:
+    """A script that was written for fp32 gets fp32. With a loss among them, the others may never be read."""
+    if any(not each.ndim for each in tensors_in(result)):
+        return map_tensors(
+            lambda x: x.float() if x.dtype in HALF_DTYPES.values() and not x.ndim else x, result
+        )
+    return map_tensors(lambda x: x.float() if x.dtype in HALF_DTYPES.values() else x, result)
+
+
+@cache
+def _gather_for_functions() -> ExitStack:
+    """Autograd cannot see that `Rows` need a gradient, so a script's `autograd.Function` would drop it."""
+
+    def apply(run: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return run(*(each.gathered() if isinstance(each, Rows) else each for each in args), **kwargs)
+
+    for_good = ExitStack()
+    for_good.enter_context(function_arguments_replaced(apply))
+    return for_good

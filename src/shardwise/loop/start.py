@@ -1,0 +1,204 @@
+"""Everything that a parallelized model's first training call does before it runs."""
+
+import gc
+import inspect
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise._torch_compat import gradient_hooks_set_aside, swap_contents
+from shardwise.analysis.analyse import ModelAnalysis
+from shardwise.analysis.update.check import is_known
+from shardwise.checkpoint.init_from import open_source
+from shardwise.distributed.world import World
+from shardwise.errors import LayoutError, ShardwiseError
+from shardwise.loop.enclosed import EnclosedRunner, Entered
+from shardwise.loop.placement import USE_REPLICAS
+from shardwise.loop.replicated import ReplicatedRunner
+from shardwise.loop.runner import Runner
+from shardwise.loop.script_parameters import (
+    ScriptParameters,
+    Slots,
+    engine_parameters,
+    optimizers_of,
+    pin_state,
+)
+from shardwise.model.entry import Arguments, Entry
+from shardwise.model.optimizer import state_device, states_in
+from shardwise.model.out_of_memory import is_out_of_memory
+from shardwise.model.placeholders import stand_ins_for_empty
+from shardwise.parallel.apply import apply_plan
+from shardwise.parallel.context import ParallelContext
+from shardwise.setup.agreement import agreed_workload
+from shardwise.setup.arguments import TrainerArguments
+from shardwise.setup.planning import LAYOUT_VARIABLE, ProfiledJob, profile_and_plan
+from shardwise.setup.start import announce
+from shardwise.spec.plan import Plan
+from shardwise.spec.precision import Precision
+from shardwise.trainer import takeover
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `parallelize`, whose docstring describes them."""
+
+    layout: str | os.PathLike[str] | Plan
+    optimizer: Optimizer | None
+    precision: Precision
+    sync_batch_norm: bool
+    compile: bool
+    init_from: str | os.PathLike[str] | None
+    memory_limit: int | str | None
+    timeout: float
+
+    def for_trainer(self, model: nn.Module, optimizer: Any, entry: Entry, example: Any) -> TrainerArguments:
+        return TrainerArguments(
+            **vars(self) | {"optimizer": optimizer}, model=model, loss=entry, example=example
+        )
+
+
+@dataclass(frozen=True)
+class Started:
+    runner: Runner
+    job: ProfiledJob
+    plan: Plan
+
+
+def start(
+    model: nn.Module,
+    options: Options,
+    entry: Entry,
+    example: Arguments,
+    *,
+    precision: Precision,
+    trainable: list[nn.Parameter],
+    world: World,
+    entered: Entered,
+    undo: ExitStack,
+) -> Started:
+    """`precision` is the call's: that of `options`, or of the script's own autocast."""
+    with ExitStack() as stack:
+        stack.enter_context(gradient_hooks_set_aside(model.parameters()))
+        for parameter in trainable:  # A GAN freezes one network while it trains the other.
+            stack.callback(parameter.requires_grad_, parameter.requires_grad)
+            parameter.requires_grad_()
+        optimizer = _optimizer_to_price(options, trainable)
+        arguments = replace(options, precision=precision).for_trainer(model, optimizer, entry, example)
+        if (take_over := takeover.get()) is not None:
+            take_over(arguments)
+        job, plan = profile_and_plan(arguments, agreed_workload(arguments, world), world)
+        plan = world.run_on_rank0("parallelize", lambda: _serving(job, plan, world))
+        if world.rank == 0:
+            announce(job, plan)
+        try:
+            return Started(_apply(job, plan, options, world, entered, undo), job, plan)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise job.out_of_memory(plan, world.rank, str(entry)) from error
+
+
+def _optimizer_to_price(options: Options, trainable: list[nn.Parameter]) -> Optimizer:
+    """Any optimizer is exact on `Sharded` tensors. So this one only has to cost as much as the script's."""
+    gc.collect()
+    found = [options.optimizer] if options.optimizer else optimizers_of(trainable)
+    for optimizer in found[:1]:
+        if is_known(optimizer) and not isinstance(optimizer, torch.optim.SparseAdam):
+            names = inspect.signature(type(optimizer)).parameters
+            with suppress(ValueError):  # Muon takes only matrices.
+                return type(optimizer)(
+                    trainable, **{k: v for k, v in optimizer.defaults.items() if k in names}
+                )
+    return torch.optim.Adam(trainable)
+
+
+def _is_replicated(plan: Plan, devices: int) -> bool:
+    layout = plan.layout
+    return layout.microbatches == 1 and (layout.devices == 1 or (layout.dp == devices and not layout.zero))
+
+
+def _serving(job: ProfiledJob, plan: Plan, world: World) -> Plan:
+    """A script may use what the model keeps, and only some layouts let it."""
+    effects, layout = job.analysis.side_effects, os.environ.get(LAYOUT_VARIABLE) or job.arguments.layout
+    has_idle = 1 < plan.layout.devices < world.size
+    is_served = not (effects.keeps_gradients or (has_idle and (effects.keeps or effects.reads_foreign)))
+    if is_served or _is_replicated(plan, world.size):
+        return plan
+    for text in (
+        (f"dp={world.size},zero=0,microbatches=1", "single,microbatches=1") if layout == "auto" else ()
+    ):
+        with suppress(ShardwiseError):
+            if (replicated := job.plan(text)).fits:
+                return replicated
+    if has_idle:
+        raise LayoutError(
+            f"{plan.layout} leaves ranks idle, whose scripts would lack the tensors that the model keeps in "
+            f"attributes or hooks. {USE_REPLICAS}"
+        )
+    return plan
+
+
+def _apply(
+    job: ProfiledJob, plan: Plan, options: Options, world: World, entered: Entered, undo: ExitStack
+) -> Runner:
+    workload, model = replace(job.workload, precision=options.precision), job.workload.model
+    analysis = job.analysis if workload.policy.rules.autocast else _without_autocast(job.analysis)
+    is_replicated = _is_replicated(plan, world.size) and not workload.policy.has_masters(model)
+    from_source = frozenset(name for name, x in workload.parameters.items() if options.init_from or x.is_meta)
+    seed = world.run_on_rank0("parallelize", torch.initial_seed)
+    source = open_source(model, options.init_from, seed, world) if from_source else None
+    # Every rank runs the script anyway. Where one device is best, each is that device, and sends nothing.
+    context = ParallelContext(
+        world if plan.layout.devices > 1 else World(world.device), plan, options.timeout
+    )
+    undo.callback(context.close)
+    slots = Slots(model)
+    gradients = {each: each.grad for each in slots.by_name.values()}
+    if is_replicated:
+        for empty, stand_in in stand_ins_for_empty(model, world.device).items():
+            swap_contents(empty, stand_in)
+    else:
+        slots.fill(engine_parameters(model, world.device))
+    try:
+        parallel = apply_plan(
+            workload,
+            analysis,
+            job.tp_plan,
+            context,
+            compile=options.compile,
+            source=source,
+            from_source=from_source,
+            undo=undo,
+        )
+        if is_replicated:
+            _follow_parameters(gradients)
+            return ReplicatedRunner(parallel, analysis, options.timeout)
+        script = ScriptParameters(slots, parallel, options.timeout)
+        undo.enter_context(model.register_state_dict_post_hook(pin_state))
+        return EnclosedRunner(parallel, analysis, script, entered, options.timeout)
+    finally:
+        slots.fill(slots.by_name)
+
+
+def _without_autocast(analysis: ModelAnalysis) -> ModelAnalysis:
+    """The script may call the model without its autocast too, so `fsdp` gathers the full precision."""
+    parameters = tuple(replace(each, autocast_only=False) for each in analysis.structure.parameters)
+    return replace(analysis, structure=replace(analysis.structure, parameters=parameters))
+
+
+def _follow_parameters(gradients: dict[nn.Parameter, Any]) -> None:
+    """Gradients and loaded state go where the parameters have gone."""
+    for parameter, gradient in gradients.items():
+        parameter.grad = None if gradient is None else gradient.to(parameter)
+    for optimizer in optimizers_of(gradients):
+        for group in optimizer.param_groups:
+            for parameter in (each for each in group["params"] if each in gradients):
+                for state in (each.get(parameter, {}) for each in states_in(optimizer)):
+                    for key, value in state.items():
+                        if isinstance(value, torch.Tensor):
+                            state[key] = value.to(state_device(group, key, parameter))

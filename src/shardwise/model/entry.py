@@ -1,0 +1,74 @@
+"""`Entry`: a script's call of a parallelized model, in the form of a loss that set-up can analyse."""
+
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.data.tree import leaves, tensors_in
+from shardwise.model.outline import taken_apart
+
+Arguments = dict[int | str, Any]
+"""A call's arguments, by position or keyword. It stands where a batch does for a loss."""
+
+
+def arguments_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    return dict([*enumerate(args), *kwargs.items()])
+
+
+class Entry:
+    """The call of a submodule, or of a method of the model, through which a script enters it.
+
+    The script's own loss is out of sight. In its place stands a sum that reads every result.
+    """
+
+    def __init__(self, path: str = "", method: str = "__call__") -> None:
+        self.path, self.method = path, method
+        self._receive: Callable[[Any], None] | None = None
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, ("model", self.path, self.method.replace("__call__", ""))))
+
+    def run(self, model: nn.Module, arguments: Arguments) -> Any:
+        args = [value for key, value in arguments.items() if isinstance(key, int)]
+        kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
+        return getattr(model.get_submodule(self.path), self.method)(*args, **kwargs)
+
+    def __call__(self, model: nn.Module, arguments: Arguments) -> Tensor:
+        result = self.run(model, arguments)
+        if self._receive is not None:
+            self._receive(result)
+            return torch.zeros(())
+        tensors = tensors_of(result)
+        has_loss = any(each.requires_grad and not each.ndim for each in tensors)
+        terms = (each.detach() if has_loss and each.ndim else each for each in tensors)
+        return sum((each.sum().real.float() / max(each.numel(), 1) for each in terms), torch.zeros(()))
+
+    @contextmanager
+    def results_to(self, receive: Callable[[Any], None]) -> Iterator[None]:
+        """Inside, a run hands over its result, and computes no sum."""
+        self._receive = receive
+        try:
+            yield
+        finally:
+            self._receive = None
+
+
+def tensors_of(result: Any) -> list[Tensor]:
+    """Also those inside other objects, such as a distribution."""
+    try:
+        return taken_apart(result)[1]
+    except (pickle.PicklingError, TypeError):
+        return tensors_in(result)
+
+
+def has_objects(arguments: Arguments) -> bool:
+    """Whether any holds state that a forward may change out of sight, as a key/value cache does."""
+    return any(
+        hasattr(each, "__dict__") and not (isinstance(each, Tensor | Enum) or callable(each))
+        for each in leaves(arguments)
+    )
