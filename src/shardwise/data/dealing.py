@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
 
+from shardwise.data.uncollated import Uncollated
 from shardwise.spec.rows import split_rows
 
 
@@ -25,8 +28,17 @@ class Dealer:
             return [rows] if rows else []
         return [count for count in split_rows(rows, [1.0] * parts, self.min_rows) if count]
 
-    def own_rows(self, replica: int, rows: int, sizes: Sequence[int] | None) -> list[int]:
+    def own_part(self, batch: Uncollated, replica: int, sizes: Sequence[int] | None) -> Uncollated:
         """A replica's rows, one microbatch after another. Without `sizes` they keep their order."""
+        own = batch.select(self._own_rows(replica, len(batch), sizes))
+        return own if len(self.shares) == 1 else own.with_seed(hash((batch.seed, -2, replica)))
+
+    def collate_ahead(self, own: Uncollated) -> dict[tuple[int, int], Any]:
+        """A replica's microbatches, for `Uncollated.ready`."""
+        stops = accumulate(self.even_parts(len(own), self.microbatches), initial=0)
+        return {span: own.part(*span).batch for span in pairwise(stops)}
+
+    def _own_rows(self, replica: int, rows: int, sizes: Sequence[int] | None) -> list[int]:
         counts = self.rows_by_replica(rows)
         if not 0 <= replica < len(counts):
             return []
@@ -39,11 +51,6 @@ class Dealer:
             return own  # Like lengths share a microbatch, and so need little padding.
         parts = self.even_parts(len(own), self.microbatches)
         return [row for part in _dealt(own, sizes, parts, [1.0] * len(parts)) for row in part]
-
-
-def replica_seed(seed: int, replica: int, rows_by_replica: Sequence[int]) -> int:
-    """For collating one replica's rows of a batch that has this seed."""
-    return seed if len(rows_by_replica) == 1 else hash((seed, -2, replica))
 
 
 def _dealt(

@@ -1,14 +1,24 @@
 """Global batches in an order that does not depend on the layout, and that a checkpoint can resume."""
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DistributedSampler, IterableDataset, default_collate
 
+from shardwise.data.dealing import Dealer
+from shardwise.data.loader_examples import Examples
 from shardwise.data.loader_position import LoaderPosition
-from shardwise.data.loader_readers import IterableReader, LoaderConfig, MapStyleReader, ReadResult
+from shardwise.data.loader_readers import (
+    Deal,
+    IterableReader,
+    LoaderConfig,
+    MapStyleReader,
+    ReadResult,
+    RowSelector,
+)
 from shardwise.data.uncollated import Uncollated
 from shardwise.distributed.world import process_state
 from shardwise.errors import InputError
@@ -35,10 +45,18 @@ class Loader:
     """Like torch's `DataLoader`, whose other arguments it takes. `batch_size` counts rows over all devices.
 
     Iterating it gives whole batches; `trainer.batches(loader)` reads only this replica's rows.
+    `lengths` has each row's tokens, by which replicas then get equal work.
     """
 
     def __init__(
-        self, dataset: Any, batch_size: int, *, shuffle: bool = False, seed: int = 0, **dataloader_kwargs: Any
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        lengths: Sequence[int] | None = None,
+        **dataloader_kwargs: Any,
     ) -> None:
         options = dict(dataloader_kwargs)
         collate = options.pop("collate_fn", None) or default_collate
@@ -50,6 +68,7 @@ class Loader:
             seed=seed,
             drop_last=options.pop("drop_last", False),
             collate=collate,
+            lengths=None if lengths is None else np.fromiter(lengths, np.int64).tolist(),
         )
         self._check(options)
         self._reader = self._make_reader(options)
@@ -120,13 +139,44 @@ class Loader:
                 is_whole=is_whole,
             )
 
+    def uncollated_shares(self, replica: int, dealer: Dealer) -> Iterator[Share]:
+        """As `shares`, but each is `Uncollated`, and has its microbatches collated ahead."""
+        read_epoch = partial(self._reader.read, select=Deal(dealer, replica))
+        for epoch, number, read in self.position.iterate(read_epoch):
+            assert read.examples is not None
+            whole = self._uncollated(epoch, read.examples)
+            own = dealer.own_part(whole, replica, read.examples.sizes)
+            own.ready = read.batch
+            yield Share(
+                batch=own if len(own) else None,
+                rows_by_replica=tuple(dealer.rows_by_replica(read.rows)),
+                token=hash((self._config.seed, epoch, number, read.checksum, *(read.examples.sizes or ()))),
+                mark_trained=partial(self.position.move_past, epoch, number),
+                whole=whole,
+            )
+
     def example(self) -> Any:
         """The first whole batch. Starts no worker and moves no position."""
-        first: ReadResult | None = next(self._in_process_reader.read(0, 0, _all_rows), None)
+        return self._first(_all_rows).batch
+
+    def example_to_plan(self) -> Any:
+        """As `example`, but `Uncollated` where that splits better. A lone row may be a whole batch."""
+        if self.has_joinable_shares or self.batch_size == 1:
+            return self.example()
+        examples = self._first(Deal(Dealer((1.0,), 1, 1), replica=-1)).examples
+        assert examples is not None
+        return Uncollated(list(self._uncollated(0, examples).rows), self._config.collate)
+
+    def _uncollated(self, epoch: int, examples: Examples) -> Uncollated:
+        rows = self._config.lazy_rows(epoch, examples.indices) if examples.rows is None else examples.rows
+        return Uncollated(rows, self._config.collate, seed=examples.seed)
+
+    def _first(self, select: RowSelector | Deal) -> ReadResult:
+        first: ReadResult | None = next(self._in_process_reader.read(0, 0, select), None)
         if first is None:
             cause = f"has fewer than {self.batch_size} rows" if self._config.drop_last else "is empty"
             raise InputError(f"The Loader gives no batch, because its data set {cause}.")
-        return first.batch
+        return first
 
     def state_dict(self) -> dict[str, Any]:
         return self.position.state_dict()
@@ -165,6 +215,14 @@ class Loader:
                 f"The data set is a {type(self.dataset).__name__}, which can be read only once. "
                 "Make it the __iter__ of a torch.utils.data.IterableDataset."
             )
+        if (lengths := self._config.lengths) is not None:
+            rows = len(self.dataset) if isinstance(self.dataset, Sized) and not self._is_stream() else None
+            if len(lengths) != rows:
+                found = "no length, or is iterable" if rows is None else f"{rows} rows"
+                raise InputError(
+                    f"lengths has {len(lengths)} entries, and the data set has {found}. Give one for each "
+                    "index of a map-style data set, or leave it out."
+                )
         if self._is_stream():
             if self._shuffle or self._sampler is not None:
                 raise InputError(

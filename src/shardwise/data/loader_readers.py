@@ -2,8 +2,8 @@
 
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any, NamedTuple
 
@@ -11,22 +11,35 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from shardwise.data.checksum import row_checksum
+from shardwise.data.dealing import Dealer
+from shardwise.data.loader_examples import Examples, StreamedRows
 from shardwise.data.rng_state import RNGState, rng_state_kept, seed_all
+from shardwise.data.uncollated import LazyRows, Uncollated, size_of
 from shardwise.errors import ShardwiseWarning
 
 RowSelector = Callable[[int], slice]
 """Given a global batch's row count, the rows that this replica reads."""
 
 
+@dataclass(frozen=True)
+class Deal:
+    """In place of a `RowSelector`: this replica's rows are dealt to it, and each microbatch is collated."""
+
+    dealer: Dealer
+    replica: int
+
+
 class ReadResult(NamedTuple):
     """One replica's rows of one global batch."""
 
     batch: Any
-    """Collated. None if this replica has no rows."""
+    """Collated. None if this replica has no rows. For a `Deal`, the microbatches that are ready."""
     rows: int
     """The row count of the global batch."""
     checksum: int
     """Identifies the global batch, so that ranks can tell whether they read the same one."""
+    examples: Examples | None = None
+    """For a `Deal`."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,25 @@ class LoaderConfig:
     seed: int
     drop_last: bool
     collate: Callable[[list[Any]], Any]
+    lengths: Sequence[int] | None = None
+
+    def row(self, epoch: int, index: int) -> Any:
+        """Of a map-style data set. It is seeded by its index, so it is alike in every layout."""
+        seed_all(torch.get_default_device(), self.seed, epoch, index)
+        return self.dataset[index]
+
+    def lazy_rows(self, epoch: int, indices: Sequence[int]) -> LazyRows:
+        def read(place: int) -> Any:
+            with rng_state_kept(torch.get_default_device()):
+                return self.row(epoch, indices[place])
+
+        return LazyRows(len(indices), read)
+
+    def sizes(self, indices: Sequence[int]) -> list[int] | None:
+        """Of these rows, if that takes no reading."""
+        if self.lengths is not None:
+            return [int(self.lengths[index]) for index in indices]
+        return [size_of(self.dataset[x]) for x in indices] if type(self.dataset) in (list, tuple) else None
 
 
 class MapStyleReader:
@@ -51,11 +83,11 @@ class MapStyleReader:
         # One loader for all epochs, so that persistent workers persist.
         self._loader = _torch_loader(_Fetcher(config), sampler=self._requests, **options)
 
-    def read(self, epoch: int, first_batch: int, select: RowSelector) -> Iterator[ReadResult]:
+    def read(self, epoch: int, first_batch: int, select: RowSelector | Deal) -> Iterator[ReadResult]:
         order, size = self._order(epoch), self._config.batch_size
         stop = len(order) - len(order) % size if self._config.drop_last else len(order)
         batches = (order[start : start + size] for start in range(first_batch * size, stop, size))
-        self._requests.pending = ((epoch, batch.tolist(), select(len(batch))) for batch in batches)
+        self._requests.pending = ((epoch, batch.tolist(), _own(select, len(batch))) for batch in batches)
         return _start_iterator(self._loader)
 
     def _order(self, epoch: int) -> torch.Tensor:
@@ -76,9 +108,9 @@ class IterableReader:
         self._config = config
         self._options = {**options, "persistent_workers": False}  # Workers must see the new epoch.
 
-    def read(self, epoch: int, first_batch: int, select: RowSelector) -> Iterator[ReadResult]:
+    def read(self, epoch: int, first_batch: int, select: RowSelector | Deal) -> Iterator[ReadResult]:
         _set_epoch(self._config.dataset, epoch)
-        slices = [select(rows) for rows in range(1, self._config.batch_size + 1)]
+        slices = [_own(select, rows) for rows in range(1, self._config.batch_size + 1)]
         results = _start_iterator(_torch_loader(_Batcher(self._config, epoch, slices), **self._options))
         workers = max(1, self._options.get("num_workers", 0))
         first_checksums = [checksum for checksum in islice(results, workers) if checksum is not None]
@@ -95,7 +127,7 @@ class IterableReader:
         return self.read(epoch, first_batch, select)
 
 
-_Request = tuple[int, list[int], slice]
+_Request = tuple[int, list[int], slice | Deal]
 """The epoch, the indices of a global batch, and which of them to fetch."""
 
 
@@ -107,26 +139,31 @@ class _RequestSampler:
 
 
 class _Fetcher(Dataset[ReadResult]):
-    """Fetches and collates a request. Each row is seeded by its index, so it is alike in every layout."""
+    """Fetches and collates a request."""
 
     def __init__(self, config: LoaderConfig) -> None:
         self._config = config
 
     def __getitem__(self, request: _Request) -> ReadResult:
         epoch, indices, own_rows = request
-        rows, device = [], torch.get_default_device()
-        with rng_state_kept(device):
-            for index in indices[own_rows]:
-                seed_all(device, self._config.seed, epoch, index)
-                rows.append(self._config.dataset[index])
-            batch = self._config.collate(rows) if rows else None
-        return ReadResult(batch, len(indices), zlib.crc32(repr(indices).encode()))
+        config, checksum = self._config, zlib.crc32(repr(indices).encode())
+        if isinstance(own_rows, Deal):
+            seed = hash((config.seed, epoch, checksum))
+            examples = Examples(config.lazy_rows(epoch, indices), config.sizes(indices), seed, indices)
+            ready = _collated_ahead(config, own_rows, examples)
+            return ReadResult(
+                ready, len(indices), checksum, replace(examples, rows=None) if get_worker_info() else examples
+            )
+        with rng_state_kept(torch.get_default_device()):
+            rows = [config.row(epoch, index) for index in indices[own_rows]]
+            batch = config.collate(rows) if rows else None
+        return ReadResult(batch, len(indices), checksum)
 
 
 class _Batcher(IterableDataset[Any]):
     """Yields the checksum of the first row, which shows workers that read alike, then each result."""
 
-    def __init__(self, config: LoaderConfig, epoch: int, slices: list[slice]) -> None:
+    def __init__(self, config: LoaderConfig, epoch: int, slices: list[slice | Deal]) -> None:
         self._config = config
         self._epoch = epoch
         self._slices = slices
@@ -152,9 +189,25 @@ class _Batcher(IterableDataset[Any]):
                     return
                 checksum = row_checksum(rows[0])  # Before collating, which may change rows in place.
                 own_rows = self._slices[len(rows) - 1]
-                seed_all(device, config.seed, self._epoch, worker, number, own_rows.start)
-                batch = config.collate(rows[own_rows]) if rows[own_rows] else None
-            yield ReadResult(batch, len(rows), checksum)
+                if isinstance(own_rows, Deal):
+                    seed = hash((config.seed, self._epoch, worker, number))
+                    examples = Examples(StreamedRows(rows), list(map(size_of, rows)), seed)
+                    batch: Any = _collated_ahead(config, own_rows, examples)
+                else:
+                    seed_all(device, config.seed, self._epoch, worker, number, own_rows.start)
+                    batch, examples = config.collate(rows[own_rows]) if rows[own_rows] else None, None
+            yield ReadResult(batch, len(rows), checksum, examples)
+
+
+def _own(select: RowSelector | Deal, rows: int) -> slice | Deal:
+    """What a worker can be sent."""
+    return select if isinstance(select, Deal) else select(rows)
+
+
+def _collated_ahead(config: LoaderConfig, deal: Deal, examples: Examples) -> dict[tuple[int, int], Any]:
+    assert examples.rows is not None
+    whole = Uncollated(examples.rows, config.collate, seed=examples.seed)
+    return deal.dealer.collate_ahead(deal.dealer.own_part(whole, deal.replica, examples.sizes))
 
 
 def _torch_loader(dataset: Dataset[Any], **options: Any) -> DataLoader[Any]:

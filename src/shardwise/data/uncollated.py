@@ -62,7 +62,7 @@ class Uncollated:
         return self.collated()
 
     def collated(self) -> Any:
-        rows = [_copied(self.rows[index]) for index in range(len(self))]
+        rows = [copied(self.rows[index]) for index in range(len(self))]
         with seeded(self.collate, self.seed):
             return self.collate(rows)
 
@@ -158,14 +158,14 @@ def size_of(row: Any) -> int:
     return sum(map(size, contents(row)))
 
 
-def _copied(row: Any) -> Any:
+def copied(row: Any) -> Any:
     """Collators pop fields and pad lists in place, and a row may be collated again."""
     if isinstance(row, Tensor | np.ndarray):
         return row.clone() if isinstance(row, Tensor) else row.copy()
     if _is_flat(row):
         return row[:]
     members = children(row)
-    return row if members is None else rebuild(row, {key: _copied(each) for key, each in members.items()})
+    return row if members is None else rebuild(row, {key: copied(each) for key, each in members.items()})
 
 
 def _is_flat(node: Any) -> bool:

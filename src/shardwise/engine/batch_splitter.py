@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from shardwise.data.batch import count_rows, device_fingerprint, fingerprint, slice_rows, why_unsplittable
-from shardwise.data.dealing import Dealer, replica_seed
+from shardwise.data.dealing import Dealer
 from shardwise.data.loader import Loader, Share
 from shardwise.data.uncollated import Uncollated, only_row
 from shardwise.distributed.errors import name_ranks
@@ -87,8 +87,11 @@ class BatchSplitter:
 
     def shares(self, loader: Loader, *, will_be_joined: bool) -> Iterator[Share]:
         replica = -1 if self._context.is_idle else self._context.replica
+        layout, has_collation = self._context.layout, self._format.collation is not None
+        if has_collation and not will_be_joined and layout.replicas * layout.microbatches > 1:
+            return loader.uncollated_shares(replica, self._dealer)
         is_joinable = loader.has_joinable_shares and not self._format.needs_whole
-        is_whole = will_be_joined and not is_joinable and self._context.layout.replicas > 1
+        is_whole = has_collation or (will_be_joined and not is_joinable and layout.replicas > 1)
         return loader.shares(replica, lambda rows: list(self._split(rows)), is_whole=is_whole)
 
     def prepared(self, batch: Any, seed: int, *, local: bool, sees_whole: bool) -> Any:
@@ -240,8 +243,7 @@ class BatchSplitter:
             rows = batch.rows_by_replica
         elif isinstance(batch, Uncollated) and len(batch):
             rows = self._split(summary.rows)
-            own_rows = self._dealer.own_rows(context.replica, len(batch), batch.sizes)
-            batch = batch.select(own_rows).with_seed(replica_seed(batch.seed, context.replica, rows))
+            batch = self._dealer.own_part(batch, context.replica, batch.sizes)
         else:
             rows = self._split(summary.rows)
             batch = self.rows_of_part(batch, rows, context.replica)

@@ -26,7 +26,7 @@ def workload_of(arguments: TrainerArguments, device: torch.device) -> Workload:
         model=arguments.model,
         optimizer=arguments.optimizer,
         loss=arguments.loss,
-        example=example.example() if isinstance(example, Loader) else example,
+        example=example.example_to_plan() if isinstance(example, Loader) else example,
         device=device,
         precision=arguments.precision,
         frozen=arguments.frozen,

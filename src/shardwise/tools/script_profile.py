@@ -17,7 +17,7 @@ from shardwise.spec.profile import Profile
 
 def example_batch(arguments: TrainerArguments) -> Any:
     example = arguments.example
-    return example.example() if isinstance(example, Loader) else example
+    return example.example_to_plan() if isinstance(example, Loader) else example
 
 
 def workload_of(arguments: TrainerArguments) -> Workload:

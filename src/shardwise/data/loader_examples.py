@@ -1,0 +1,57 @@
+"""A global batch's examples, as a `Loader`'s readers and the main process pass them to each other."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.data.uncollated import LazyRows, copied
+from shardwise.errors import InputError
+
+
+@dataclass(frozen=True)
+class Examples:
+    """It is no container, so that `pin_memory` leaves it alone."""
+
+    rows: Sequence[Any] | None
+    """None if a worker has read them, and the data set can give them again by their `indices`."""
+    sizes: Sequence[int] | None
+    seed: int
+    indices: Sequence[int] = ()
+
+
+class StreamedRows(Sequence[Any]):
+    """A stream's rows, which cannot be read again. They leave a worker as one block, seldom to be opened."""
+
+    def __init__(self, rows: list[Any]) -> None:
+        self._rows = rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._rows[index]
+
+    def __reduce__(self) -> Any:
+        try:  # A view would be pickled with all of its base.
+            block = torch.frombuffer(bytearray(pickle.dumps(copied(self._rows))), dtype=torch.uint8)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            block = None
+        return _opened, (len(self), block)
+
+
+def _opened(length: int, block: Tensor | None) -> LazyRows:
+    @cache
+    def rows() -> Any:
+        if block is None:
+            raise InputError(
+                "This batch must be collated again, but its examples cannot be pickled to leave the "
+                "Loader's worker. Use num_workers=0, or yield plain data from the data set."
+            )
+        return pickle.loads(block.numpy().tobytes())
+
+    return LazyRows(length, lambda index: rows()[index])

@@ -1,0 +1,170 @@
+"""A `Loader` with a collate function, as the example and through `batches`, and the tools on such a job."""
+
+import copy
+import os
+from functools import partial
+
+import pytest
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+import shardwise
+from shardwise.data.batch import to_device
+from shardwise.data.uncollated import Uncollated
+from shardwise.setup.arguments import TrainerArguments
+from shardwise.tools.script_profile import profile_script
+from shardwise.tools.verify import verify
+from tests.collators import KINDS, Model, examples, mean_over_padding, packed, padded, pooled, token_loss
+from tests.parity import assert_same_update, plain_copy, plain_step, sgd, weights_of
+
+IN_WORKER = {"num_workers": 1, "multiprocessing_context": "fork"}
+
+
+class Decoded:
+    """Notes the rows that this process reads."""
+
+    def __init__(self, rows):
+        self.rows, self.read = rows, []
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        self.read.append(index)
+        return copy.deepcopy(self.rows[index])
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(copy.deepcopy(self.rows))
+
+
+def check_epoch(build, loss, layout):
+    model = Model()
+    plain = plain_copy(model)
+    optimizer, start, loader = sgd(plain), weights_of(plain), build()
+    expected = [plain_step(plain, optimizer, loss, batch, None)[0] for batch in build()]
+    with shardwise.Trainer(model, sgd(model), loss, loader, layout=layout) as trainer:
+        assert [trainer.step(batch).loss for batch in trainer.batches(loader)] == pytest.approx(
+            expected, 2e-5
+        )
+        assert_same_update(trainer.state_dict(), weights_of(plain), start, 1e-4)
+        first = loss(plain, to_device(build().example(), shardwise.device())).item()
+        assert trainer.evaluate([next(trainer.batches(build()))])["loss"] == pytest.approx(first, 2e-5)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", ["dp=2,microbatches=2", "fsdp=2", "tp=2", "pp=2,microbatches=2"])
+@pytest.mark.parametrize("name", ["padded", "packed", "pairs", "torch's mixup", "mean over padding"])
+def test_an_epoch_is_that_of_one_process(ranks, name, layout):
+    rows, (collate, loss, _) = examples(15), KINDS[name]
+    lengths = [len(row["tokens"]) for row in rows]
+    build = partial(shardwise.Loader, Decoded(rows), 7, shuffle=True, collate_fn=collate, lengths=lengths)
+    ranks(2, check_epoch, build, loss, layout)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("source", [Stream, Decoded])
+def test_the_rest_of_an_epoch_is_collated_whole_once_padding_turns_out_to_matter(ranks, source, workers):
+    rows = source(examples(6, lengths=[9]) + examples(11))
+    build = partial(shardwise.Loader, rows, 6, collate_fn=padded, **(IN_WORKER if workers else {}))
+    ranks(2, check_epoch, build, mean_over_padding, "dp=2")
+
+
+@pytest.mark.parametrize("source", [Stream, Decoded])
+def test_workers_collate_each_microbatch(ranks, source):
+    def train():
+        seen, in_main = [], []
+
+        def collate(rows):
+            in_main.append(get_worker_info() is None)
+            return packed(rows) | {"process": os.getpid()}
+
+        def loss(model, batch):
+            seen.append((batch["process"] == os.getpid(), len(batch["ends"]) - 1))
+            return token_loss(model, batch)
+
+        model, loader = Model(), shardwise.Loader(source(examples(16)), 8, collate_fn=collate, **IN_WORKER)
+        with shardwise.Trainer(model, sgd(model), loss, loader, layout="dp=2,microbatches=2") as trainer:
+            seen.clear()
+            in_main.clear()
+            for batch in trainer.batches(loader):
+                trainer.step(batch)
+        assert not in_main
+        return seen
+
+    first, second = ranks(2, train)
+    assert not any(is_main for is_main, _ in first + second)
+    assert (len(first), sum(rows for _, rows in first + second)) == (4, 16)
+
+
+def with_equal_shares(model, loss, example):
+    """Measured shares vary with the machine's load."""
+    profile = shardwise.profile(model, sgd(model), loss, example.example_to_plan())
+    return shardwise.plan(profile, "2 x A100", layout="dp=2,microbatches=1")
+
+
+@pytest.mark.parametrize("knows_lengths", ["given", "in memory"])
+def test_replicas_get_equal_tokens_and_read_each_row_once_and_predictions_keep_their_order(
+    ranks, knows_lengths
+):
+    def train():
+        rows, tokens = [{"tokens": [length] * length} for length in range(2, 10)], []
+
+        def collate(rows):
+            tokens.append(sum(len(row["tokens"]) for row in rows))
+            return padded(rows)
+
+        model, dataset, loss = Model(), Decoded(rows), token_loss
+        loader = shardwise.Loader(dataset, 8, collate_fn=collate, lengths=range(2, 10))
+        loader = loader if knows_lengths == "given" else shardwise.Loader(rows, 8, collate_fn=collate)
+        expected = pooled(model, padded(copy.deepcopy(rows))).detach()
+        plan = with_equal_shares(model, loss, loader)
+        with shardwise.Trainer(model, sgd(model), loss, loader, layout=plan) as trainer:
+            torch.testing.assert_close(trainer.predict(next(trainer.batches(loader)), pooled), expected)
+            dataset.read.clear()
+            trainer.step(next(trainer.batches(loader)))
+        return tokens[-1], dataset.read
+
+    tokens, read = zip(*ranks(2, train), strict=True)
+    assert tokens == (22, 22)
+    assert knows_lengths != "given" or sorted(read[0] + read[1]) == list(range(8))
+
+
+def test_lengths_must_be_those_of_the_data_sets_rows():
+    with pytest.raises(shardwise.ShardwiseError, match="lengths has 2 entries, and the data set has 3 rows"):
+        shardwise.Loader(examples(3), 2, lengths=[1, 2])
+
+
+@pytest.mark.sweep(every=2)
+@pytest.mark.parametrize("name", ["torch's masks", "packed", "numpy's mixup", "pairs"])
+def test_verify_passes(ranks, name):
+    def run():
+        model, loader = Model(), shardwise.Loader(examples(8), 8, collate_fn=KINDS[name].collate)
+        return next(verify(TrainerArguments(model, sgd(model), KINDS[name].loss, loader, layout="dp=2")))
+
+    result, _ = ranks(2, run)
+    assert result.is_same, result
+    assert result.step_rows == (8, 7, 2, 8)
+
+
+def test_a_padding_free_batch_is_planned_by_its_examples():
+    transformers = pytest.importorskip("transformers")
+    with shardwise.empty_weights():
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=8))
+    collate = transformers.DataCollatorWithFlattening()
+    loader = shardwise.Loader([{"input_ids": [5] * 1024}] * 64, 64, collate_fn=collate)
+
+    def plan(example):
+        optimizer, loss = torch.optim.AdamW(model.parameters()), lambda model, batch: model(**batch).loss
+        arguments = TrainerArguments(model, optimizer, loss, example, precision="bf16")
+        return shardwise.plan(next(profile_script(arguments, measure=False)).profile, "8 x A100")
+
+    found = plan(loader)
+    assert found.fits
+    assert (found.batch_size, found.layout.devices) == (64, 8)
+    assert found.layout == plan(Uncollated(loader.dataset, collate)).layout
