@@ -26,6 +26,7 @@ from shardwise.integrations.transformers.models import returns_kv_cache
 from shardwise.loop.agreement import agreed_seed, check_same_gradient, start_alike
 from shardwise.loop.forms import Form, example_of
 from shardwise.loop.gates import Gates
+from shardwise.loop.observer import Observer, observer
 from shardwise.loop.runner import Runner
 from shardwise.loop.script_parameters import optimizers_of
 from shardwise.loop.start import Options, Started, start
@@ -44,7 +45,8 @@ class Runtime:
     """All ranks build it, and make the same calls."""
 
     def __init__(self, model: nn.Module, options: Options) -> None:
-        self.model, self._options = model, options
+        self._observer = observer.get() or Observer()
+        self.model, self._options = model, self._observer.adopt(model, options)
         self.world = world(options.timeout)
         with self.world.watching("parallelize", options.timeout):
             start_alike(model, self.world)
@@ -53,8 +55,8 @@ class Runtime:
         self._planned: Entry | None = None
         self._entries: dict[tuple[str, str], Entry] = {}
         self._forms: dict[Hashable, Form | None] = {}
-        self._constant: set[Entry] = set()
-        """Their results have no gradient, so they cannot be planned for."""
+        self._passed_over: set[Entry] = set()
+        """They are not planned for: their results have no gradient, or the observer wants no plan."""
         self._warned: set[Entry] = set()
         self._members: list[tuple[str, dict[str, Any], dict[str, Any]]] = []
         self._undo, self.gates = ExitStack(), Gates(model, self.call)
@@ -70,13 +72,17 @@ class Runtime:
     def call(self, path: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entry = self._entries.setdefault((path, method), Entry(path, method))
         with self._calling(str(entry)):
-            result = self._route(entry, to_device(arguments_of(args, kwargs), self.world.device))
+            arguments = to_device(arguments_of(args, kwargs), self.world.device)
+            if self._started is None and _has_rows(arguments) and self._is_first_training(entry):
+                self._start(entry, arguments)
+            with self._observer.around_call(self.model):
+                result = self._route(entry, arguments)
         return result if self._options.precision == "fp32" else _widened(result)
 
     def call_whole(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a method that only runs forwards, as `generate` does."""
         entry = Entry("", method)
-        with self._calling(str(entry)), torch.no_grad():
+        with self._calling(str(entry)), self._observer.around_call(self.model), torch.no_grad():
             return self._run_whole(entry, to_device(arguments_of(args, kwargs), self.world.device))
 
     def close(self) -> None:
@@ -104,10 +110,7 @@ class Runtime:
 
     def _route(self, entry: Entry, arguments: Arguments) -> Any:
         module = self.model.get_submodule(entry.path)
-        has_rows = any(each.ndim and each.numel() for each in tensors_in(arguments))
-        if self._started is None and has_rows and self._is_first_training(entry, module):
-            self._start(entry, arguments)
-        if self._started is None or not has_rows or returns_kv_cache(module, arguments):
+        if self._started is None or not _has_rows(arguments) or returns_kv_cache(module, arguments):
             return self._run_whole(entry, arguments)
         self._check_members()
         runner = self._started.runner
@@ -124,12 +127,12 @@ class Runtime:
                 return self._run(runner, form, arguments, seed)
         return self._run_whole(entry, arguments)
 
-    def _is_first_training(self, entry: Entry, module: nn.Module) -> bool:
+    def _is_first_training(self, entry: Entry) -> bool:
         if self._options.init_from or any(each.is_meta for each in self.model.parameters()):
             return True  # Only a plan gives the parameters their values.
-        is_trained = any(each.requires_grad for each in module.parameters())
+        is_trained = any(each.requires_grad for each in self.model.get_submodule(entry.path).parameters())
         is_lazy = any(map(nn.parameter.is_lazy, self.model.parameters()))
-        return torch.is_grad_enabled() and is_trained and not is_lazy and entry not in self._constant
+        return torch.is_grad_enabled() and is_trained and not is_lazy and entry not in self._passed_over
 
     def _start(self, entry: Entry, arguments: Arguments) -> None:
         agreed_seed(self.world, str(entry), None, arguments)
@@ -148,9 +151,12 @@ class Runtime:
                     world=self.world,
                     entered=self.gates.opened,
                     undo=self._undo,
+                    should_plan=self._observer.should_plan,
                 )
         except ConstantLoss:
-            self._constant.add(entry)
+            pass
+        if self._started is None:
+            self._passed_over.add(entry)
             return
         self._planned = entry
         self._forms[self._key(entry, arguments, is_planned=True)] = self._started.runner.forms.first(
@@ -242,6 +248,10 @@ class Runtime:
                 ShardwiseWarning,
                 stacklevel=6,
             )
+
+
+def _has_rows(arguments: Arguments) -> bool:
+    return any(each.ndim and each.numel() for each in tensors_in(arguments))
 
 
 def _widened(result: Any) -> Any:

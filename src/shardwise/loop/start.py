@@ -3,6 +3,7 @@
 import gc
 import inspect
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -40,7 +41,6 @@ from shardwise.setup.planning import LAYOUT_VARIABLE, ProfiledJob, profile_and_p
 from shardwise.setup.start import announce
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
-from shardwise.trainer import takeover
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ def start(
     world: World,
     entered: Entered,
     undo: ExitStack,
-) -> Started:
+    should_plan: Callable[[TrainerArguments], bool],
+) -> Started | None:
     """`precision` is the call's: that of `options`, or of the script's own autocast."""
     with ExitStack() as stack:
         stack.enter_context(gradient_hooks_set_aside(model.parameters()))
@@ -89,8 +90,8 @@ def start(
             parameter.requires_grad_()
         optimizer = _optimizer_to_price(options, trainable)
         arguments = replace(options, precision=precision).for_trainer(model, optimizer, entry, example)
-        if (take_over := takeover.get()) is not None:
-            take_over(arguments)
+        if not should_plan(arguments):
+            return None
         job, plan = profile_and_plan(arguments, agreed_workload(arguments, world), world)
         plan = world.run_on_rank0("parallelize", lambda: _serving(job, plan, world))
         if world.rank == 0:
