@@ -28,11 +28,13 @@ def run_script(
     host_rank: int | None = None,
     rendezvous: str | None = None,
     log_dir: str | None = None,
+    seed: int | None = None,
 ) -> int:
     """Launches the script, shows the first cause of a failure, and returns the exit status.
 
     `takeover` is a request in JSON, which each rank hands to `tools.takeover.run_taken_over`.
     `script` is None for a request that needs none. `hosts` is None to stay on this host.
+    `seed` is what every rank's RNGs start from. Default: a random one.
     """
     if script is not None:
         check_script(script)
@@ -49,7 +51,7 @@ def run_script(
         [str(script or ""), *args],
         variables,
         devices=devices,
-        seed=secrets.randbits(32),
+        seed=secrets.randbits(32) if seed is None else seed,
         config=config,
         max_restarts=max_restarts,
         log_dir=logs,
