@@ -16,7 +16,7 @@ import torch
 
 from shardwise.distributed.errors import PackedError
 from shardwise.distributed.network import LOOPBACK, serve_store
-from shardwise.distributed.world import DEFAULT_TIMEOUT_SECONDS, world
+from shardwise.distributed.world import DEFAULT_TIMEOUT_SECONDS, process_state, world
 from shardwise.errors import InputError, NoFitError
 from shardwise.profiling import machine
 
@@ -76,6 +76,7 @@ def _serve(connection, variables):
         os.environ.update(baseline)
         torch.set_default_dtype(torch.float32)
         torch.set_grad_enabled(True)
+        process_state.shared_readings.clear()
         world(DEFAULT_TIMEOUT_SECONDS)
         gc.collect()
 

@@ -82,3 +82,34 @@ def test_transformers_padding_free_batches_are_split_if_positions_keep_examples_
     )
     found = why_whole(collate, lambda model, batch: model(**batch).loss, model, rows)
     assert found is None if has_positions else "packed together" in found
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+def test_transformers_masked_language_batches_are_split(seed):
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    words = {"[PAD]": 0, "[MASK]": 16} | {str(token): token for token in range(1, 16)}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "[PAD]")),
+        pad_token="[PAD]",
+        mask_token="[MASK]",
+    )
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=17, **sizes))
+    collate = transformers.DataCollatorForLanguageModeling(tokenizer, seed=seed)
+    rows = [{"input_ids": row["tokens"]} for row in examples(7)]
+    assert why_whole(collate, lambda model, batch: model(**batch).loss, model, rows) is None
+
+
+def test_trls_preference_pairs_are_split():
+    collate = pytest.importorskip("trl.trainer.dpo_trainer").DataCollatorForPreference(pad_token_id=0)
+    rows = [
+        {"prompt_ids": [1, 2], "chosen_ids": x["tokens"], "rejected_ids": x["other"]} for x in examples(7)
+    ]
+
+    def loss(model, batch):
+        logits = model(batch["input_ids"], batch["attention_mask"]).logits[:, :-1]
+        scores = logits.log_softmax(-1).gather(2, batch["input_ids"][:, 1:, None])[..., 0]
+        chosen, rejected = (scores * batch["completion_mask"][:, 1:]).sum(1).chunk(2)
+        return -nn.functional.logsigmoid(chosen - rejected).mean()
+
+    assert why_whole(collate, loss, llama(), rows) is None

@@ -103,7 +103,11 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         for observer in process_state.loader_observers:
             observer.on_direct_iteration(self.position)
-        for epoch, number, read in self.position.iterate(partial(self._reader.read, select=_all_rows)):
+        read_epoch = partial(self._reader.read, select=_all_rows)
+        # Every rank iterates all of a stream, and a list's rows need no decoding.
+        if process_state.shared_readings and not (self._is_stream() or type(self.dataset) in (list, tuple)):
+            read_epoch = partial(process_state.shared_readings[-1].read, self._reader, self._config)
+        for epoch, number, read in self.position.iterate(read_epoch):
             self.position.record_direct_yield(epoch, number)
             yield read.batch
 

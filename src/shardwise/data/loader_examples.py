@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.data.rng_state import RNGState
 from shardwise.data.uncollated import LazyRows, copied
+from shardwise.distributed.pickling import unpickle
 from shardwise.errors import InputError
 
 
@@ -24,8 +26,16 @@ class Examples:
     indices: Sequence[int] = ()
 
 
-class StreamedRows(Sequence[Any]):
-    """A stream's rows, which cannot be read again. They leave a worker as one block, seldom to be opened."""
+@dataclass(frozen=True)
+class Decoded:
+    """Some rows of a batch that is collated elsewhere, and the RNG state after the last of them."""
+
+    rows: Sequence[Any]
+    rng_state: RNGState
+
+
+class RowBlock(Sequence[Any]):
+    """Rows that leave their process as one block of bytes, which is opened only if they are needed."""
 
     def __init__(self, rows: list[Any]) -> None:
         self._rows = rows
@@ -49,9 +59,9 @@ def _opened(length: int, block: Tensor | None) -> LazyRows:
     def rows() -> Any:
         if block is None:
             raise InputError(
-                "This batch must be collated again, but its examples cannot be pickled to leave the "
-                "Loader's worker. Use num_workers=0, or yield plain data from the data set."
+                "This batch's examples are needed outside the process that read them, but cannot be pickled. "
+                "Have the data set give tensors, arrays and plain Python values."
             )
-        return pickle.loads(block.numpy().tobytes())
+        return unpickle(block.numpy().tobytes())
 
     return LazyRows(length, lambda index: rows()[index])

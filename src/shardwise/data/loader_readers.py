@@ -12,12 +12,20 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from shardwise.data.checksum import row_checksum
 from shardwise.data.dealing import Dealer
-from shardwise.data.loader_examples import Examples, StreamedRows
+from shardwise.data.loader_examples import Decoded, Examples, RowBlock
 from shardwise.data.rng_state import RNGState, rng_state_kept, seed_all
 from shardwise.data.uncollated import LazyRows, Uncollated, size_of
 from shardwise.errors import ShardwiseWarning
 
-RowSelector = Callable[[int], slice]
+
+@dataclass(frozen=True)
+class Decode:
+    """These rows of a map-style data set's batch are read, and not collated."""
+
+    rows: slice
+
+
+RowSelector = Callable[[int], slice | Decode]
 """Given a global batch's row count, the rows that this replica reads."""
 
 
@@ -127,7 +135,7 @@ class IterableReader:
         return self.read(epoch, first_batch, select)
 
 
-_Request = tuple[int, list[int], slice | Deal]
+_Request = tuple[int, list[int], slice | Decode | Deal]
 """The epoch, the indices of a global batch, and which of them to fetch."""
 
 
@@ -154,16 +162,20 @@ class _Fetcher(Dataset[ReadResult]):
             return ReadResult(
                 ready, len(indices), checksum, replace(examples, rows=None) if get_worker_info() else examples
             )
-        with rng_state_kept(torch.get_default_device()):
-            rows = [config.row(epoch, index) for index in indices[own_rows]]
-            batch = config.collate(rows) if rows else None
+        device, batch = torch.get_default_device(), None
+        with rng_state_kept(device):
+            span = own_rows.rows if isinstance(own_rows, Decode) else own_rows
+            if rows := [config.row(epoch, index) for index in indices[span]]:
+                batch = (
+                    config.collate(rows) if span is own_rows else Decoded(RowBlock(rows), RNGState(device))
+                )
         return ReadResult(batch, len(indices), checksum)
 
 
 class _Batcher(IterableDataset[Any]):
     """Yields the checksum of the first row, which shows workers that read alike, then each result."""
 
-    def __init__(self, config: LoaderConfig, epoch: int, slices: list[slice | Deal]) -> None:
+    def __init__(self, config: LoaderConfig, epoch: int, slices: list[slice | Decode | Deal]) -> None:
         self._config = config
         self._epoch = epoch
         self._slices = slices
@@ -191,15 +203,16 @@ class _Batcher(IterableDataset[Any]):
                 own_rows = self._slices[len(rows) - 1]
                 if isinstance(own_rows, Deal):
                     seed = hash((config.seed, self._epoch, worker, number))
-                    examples = Examples(StreamedRows(rows), list(map(size_of, rows)), seed)
+                    examples = Examples(RowBlock(rows), list(map(size_of, rows)), seed)
                     batch: Any = _collated_ahead(config, own_rows, examples)
                 else:
+                    assert isinstance(own_rows, slice)
                     seed_all(device, config.seed, self._epoch, worker, number, own_rows.start)
                     batch, examples = config.collate(rows[own_rows]) if rows[own_rows] else None, None
             yield ReadResult(batch, len(rows), checksum, examples)
 
 
-def _own(select: RowSelector | Deal, rows: int) -> slice | Deal:
+def _own(select: RowSelector | Deal, rows: int) -> slice | Decode | Deal:
     """What a worker can be sent."""
     return select if isinstance(select, Deal) else select(rows)
 

@@ -37,10 +37,6 @@ class RNGState:
         random.setstate(self.python)
         np.random.set_state(self.numpy)
 
-    def equals(self, other: "RNGState") -> bool:
-        is_same = self.python == other.python and all(map(torch.equal, self.torch, other.torch))
-        return is_same and all(map(np.array_equal, self.numpy, other.numpy))
-
 
 @contextmanager
 def rng_state_kept(device: torch.device = _HOST) -> Iterator[None]:

@@ -237,6 +237,8 @@ class ProcessState:
     """One for each live trainer, whose checkpoints cover also the loaders that it was never given."""
     parallelized: WeakSet[Any] = field(default_factory=WeakSet)
     """The runtime of each parallelized model."""
+    shared_readings: list[Any] = field(default_factory=list)
+    """One for each of those that is not closed. With any, the ranks divide the reading of a `Loader`."""
     owned_modules: WeakSet[torch.nn.Module] = field(default_factory=WeakSet)
     """Those that a live trainer owns. A mark on the module itself would go into its copies."""
 

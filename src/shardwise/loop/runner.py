@@ -71,6 +71,10 @@ class Runner(ABC):
         self._context, self._exchange, self._analysis = model.context, exchange, analysis
         self._has_statistics = model.buffers.has_statistics and not model.workload.sync_batch_norm
 
+    @property
+    def exchange(self) -> ScriptExchange:
+        return self._exchange
+
     @abstractmethod
     def can_follow(self, arguments: Arguments) -> bool:
         """Whether a training call of the planned entry can run as planned."""

@@ -29,6 +29,7 @@ from shardwise.loop.gates import Gates
 from shardwise.loop.observer import Observer, observer
 from shardwise.loop.runner import Runner
 from shardwise.loop.script_parameters import optimizers_of
+from shardwise.loop.shared_reading import SharedReading
 from shardwise.loop.start import Options, Started, start
 from shardwise.model.entry import Arguments, Entry, arguments_of, has_objects, tensors_of
 from shardwise.model.optimizer import optimized
@@ -62,6 +63,7 @@ class Runtime:
         self._undo, self.gates = ExitStack(), Gates(model, self.call)
         process_state.parallelized.add(self)
         process_state.trainers_built += 1
+        self._reading = SharedReading(self.world, options.timeout)
         _gather_for_functions()
 
     @property
@@ -94,6 +96,7 @@ class Runtime:
         self._started = None
         self.gates.remove()
         process_state.parallelized.discard(self)
+        self._reading.close()
 
     @contextmanager
     def _calling(self, label: str) -> Iterator[None]:
@@ -159,6 +162,7 @@ class Runtime:
             self._passed_over.add(entry)
             return
         self._planned = entry
+        self._reading.follow(self._started.plan, self._started.runner.exchange)
         self._forms[self._key(entry, arguments, is_planned=True)] = self._started.runner.forms.first(
             entry, precision
         )

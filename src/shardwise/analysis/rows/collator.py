@@ -140,7 +140,7 @@ def _draws(batch: Uncollated) -> bool:
     def watched(rows: list[Any]) -> None:
         before = RNGState()
         batch.collate(rows)
-        moved.append(not before.equals(RNGState()))
+        moved.append(before != RNGState())
 
     with seeded(batch.collate, batch.seed):
         Uncollated(batch.rows, watched).collated()
