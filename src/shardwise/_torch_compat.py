@@ -374,8 +374,8 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often the tensor has been written in place."""
-    return tensor._version
+    """How often the tensor has been written in place. torch does not count that in inference mode."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def forget_gradient_accumulator(parameter: torch.Tensor) -> None:

@@ -96,7 +96,7 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         if values:
             structure = without_unrepeatable(structure, probe, state, traced.rows)
             refusals |= outside.refusals | side_effects.refusals
-            refusals |= optimizer_refusals(workload.optimizer, workload.device)
+            refusals |= {} if is_call else optimizer_refusals(workload.optimizer, workload.device)
     if mixing := batches.rows.mixing:
         runs_once = mixing.where != "kept" and (state.carried or structure.changed_buffers)
         calls = frozenset(

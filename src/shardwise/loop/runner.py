@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from shardwise._torch_compat import latest_node_number, version
+from shardwise._torch_compat import is_in_backward, latest_node_number, version
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.analysis.side_effects import walk_graph
 from shardwise.data.rng_state import rng_state_kept
@@ -103,12 +103,14 @@ class Runner(ABC):
     def _watched(self, form: Form, arguments: Arguments, seed: int, attempt: Callable[[], A]) -> A:
         """An attempt whose paths analysis has seen."""
         label, paths, buffers = str(form.entry), form.paths, self.model.buffers
-        inputs = [each for each in tensors_in(arguments) if type(each) is Tensor and not each.is_inference()]
+        inputs = [each for each in tensors_in(arguments) if type(each) is Tensor]
         around: AbstractContextManager[None] = nullcontext()
         while True:
             versions, batch_versions = buffers.versions(), list(map(version, inputs))
             paths.begin()
-            with self._context.in_collectives(), around, rng_state_kept(self._context.device):
+            # A script's `checkpoint` ends its second run of the call early, by an exception.
+            guarded = nullcontext() if is_in_backward() else self._context.in_collectives()
+            with guarded, around, rng_state_kept(self._context.device):
                 made = attempt()
             examples: list[Arguments] = []  # Gathered only if some rank needs it.
             own = _Report(

@@ -157,7 +157,7 @@ class Sharded(Tensor):
 class ShardedParameter(Sharded, nn.Parameter):
     """Within the model's own call it leads to the engine's parameter, wherever the model has kept it."""
 
-    in_call: Callable[[], Tensor | None]
+    in_call: Callable[[], Tensor | None] = staticmethod(lambda: None)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -23,6 +23,8 @@ from shardwise.model.trial import undone
 from shardwise.model.watch import SPLIT, Site, Watch
 from shardwise.whole_batch.splitter import SplitRule, call_site, splittable_modules
 
+_PLAIN_LEAVES = (Tensor, int, float, str, type(None))
+
 
 class _Restart(BaseException):
     """A trial may have left tensors where the forward would find them, as in a hook's list."""
@@ -177,6 +179,9 @@ class _Trial:
         labels, rows, versions = functions.labels, functions.operators.rows, list(map(version, given))
         result = self._follower.watched(partial(self._call, given, functions), functions)
         outputs = tensors_in(result)
+        has_objects = not all(isinstance(each, _PLAIN_LEAVES) for each in leaves(result))
+        if has_objects and survivors(functions, [*given, *outputs]):
+            return None  # Rows inside an object, such as a distribution, would stay a slice's.
         writes = tuple(place for place, x in enumerate(given) if version(x) != versions[place])
 
         def is_in_order(x: Tensor) -> bool:
