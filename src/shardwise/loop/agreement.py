@@ -1,5 +1,7 @@
 """Keeping the ranks' copies of a script alike: their random numbers, their parameters and their batches."""
 
+import operator
+import random
 import zlib
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
@@ -60,6 +62,15 @@ def start_alike(model: nn.Module, world: World) -> None:
 def take_rng_state(world: World) -> None:
     if world.size > 1:
         world.run_on_rank0("parallelize", lambda: RNGState(world.device)).restore(world.device)
+
+
+def keep_rng_alike(world: World, label: str) -> None:
+    """Every rank takes rank 0's RNG state, if some rank has drawn numbers of its own."""
+    if world.size > 1:
+        numpy: Any = np.random.get_state()
+        own = _seed(world.device), hash(random.getstate()[1]), zlib.crc32(numpy[1]), numpy[2]
+        if len(world.all_reduce_object(label, {own}, operator.or_)) > 1:
+            take_rng_state(world)
 
 
 def agreed_seed(world: World, label: str, form: Hashable, arguments: Any) -> int:

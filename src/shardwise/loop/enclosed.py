@@ -71,7 +71,9 @@ class _Call:
     names: list[str]
     """Of the parameters, which follow `inputs` among the node's."""
     is_unchanged: Callable[[], bool]
-    """Whether a second forward would be the first one again."""
+    """Whether the arguments and the modules' modes are still those of the first forward."""
+    attributes: Snapshot | None
+    """The model's, as the first forward left them. None once the graph is freed."""
     writes: int
 
 
@@ -119,9 +121,9 @@ class EnclosedRunner(Runner):
             return torch.autocast(self._context.device.type, policy.half_dtype)
         return policy.casts([self.model.workload.model])
 
-    def close(self) -> None:
+    def close(self, device: torch.device) -> None:
         self._copy.free()
-        self._script.close()
+        self._script.close(device)
 
     def run(self, form: Form, arguments: Arguments, seed: int) -> Any:
         if not form.is_planned:
@@ -149,6 +151,7 @@ class EnclosedRunner(Runner):
             inputs=inputs,
             names=names,
             is_unchanged=_unchanged(module, arguments),
+            attributes=Snapshot([module]),
             writes=self._script.writes(names),
         )
         parameters = map(self._script.by_name.__getitem__, names)
@@ -259,10 +262,11 @@ class EnclosedRunner(Runner):
             if self._script.writes(call.names) != call.writes:
                 self._refuse(call, "its parameters were changed in between")
             if torch.is_grad_enabled():
+                stack.enter_context(self._as_at_forward(call))
                 return self._differentiable_backward(call, gradients)
             made, call.forward = call.forward, None
             if made is None or not keeps_graphs(context.layout):
-                self._check_repeatable(call)
+                stack.enter_context(self._as_at_forward(call))
             self._copy.free()
             stack.enter_context(self._in_engine())
             stack.enter_context(context.in_collectives())
@@ -271,7 +275,7 @@ class EnclosedRunner(Runner):
                 with statistics_kept(call.form.workload.model):
                     made = self._forward(call.form, call.arguments, call.seed)
             if not backward_keeps_graph():  # A loss that the script keeps must not keep the arguments.
-                call.is_unchanged, call.arguments, call.inputs = lambda: False, {}, []
+                call.is_unchanged, call.attributes, call.arguments, call.inputs = lambda: False, None, {}, []
             stack.callback(self.model.reducer.release)
             return self._gradients(label, call, made, list(gradients))
 
@@ -314,7 +318,6 @@ class EnclosedRunner(Runner):
         self, call: _Call, gradients: Sequence[Tensor | None]
     ) -> list[Tensor | None]:
         """For `create_graph=True`, every rank runs the plain model again, on the script's own tensors."""
-        self._check_repeatable(call)
         form, exchange = call.form, self._exchange
         if form.effects.draws or (self._analysis.structure.batch_norm and form.paths.route != "slices"):
             self._refuse(
@@ -345,14 +348,21 @@ class EnclosedRunner(Runner):
             )
         )
 
-    def _check_repeatable(self, call: _Call) -> None:
-        def is_repeatable() -> bool:
-            return call.is_unchanged() and not self._analysis.state.carried
-
-        if not self._context.world.all_reduce_object("backward", is_repeatable(), operator.and_):
+    @contextmanager
+    def _as_at_forward(self, call: _Call) -> Iterator[None]:
+        """For a second forward. The script may have set attributes since the first, or updated a metric."""
+        is_repeatable = call.is_unchanged() and not self._analysis.state.carried
+        if not self._context.world.all_reduce_object("backward", is_repeatable, operator.and_):
             self._refuse(
                 call, "that needs a second forward, and its graph is freed or its state has changed since"
             )
+        assert call.attributes is not None
+        now = Snapshot([call.form.workload.model.get_submodule(call.form.entry.path)])
+        call.attributes.restore()
+        try:
+            yield
+        finally:
+            now.restore()
 
     def _refuse(self, call: _Call, why: str) -> NoReturn:
         raise LayoutError(
@@ -362,10 +372,12 @@ class EnclosedRunner(Runner):
 
 
 def _unchanged(module: nn.Module, arguments: Arguments) -> Callable[[], bool]:
-    snapshot = Snapshot([module])
+    def modes() -> list[bool]:
+        return [each.training for each in module.modules()]  # `train()` may do more than set these.
+
     tensors = [each for each in tensors_in(arguments) if type(each) is Tensor]
-    versions = list(map(version, tensors))
-    return lambda: not snapshot.changed() and versions == list(map(version, tensors))
+    before = modes(), list(map(version, tensors))
+    return lambda: before == (modes(), list(map(version, tensors)))
 
 
 def _is_anchor(node: Any) -> bool:

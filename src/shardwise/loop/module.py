@@ -73,7 +73,12 @@ def parallelize(
 
 
 def start_runtime(model: nn.Module, options: Options) -> Runtime:
-    """Checks what needs no batch. From then on, the runtime takes the calls of the model and its parts."""
+    """From then on, the runtime takes the calls of the model and its parts."""
+    return Runtime(checked(model, options), options)
+
+
+def checked(model: nn.Module, options: Options) -> nn.Module:
+    """Checks what needs no batch, and returns the model without its wrappers."""
     if not isinstance(model, nn.Module):
         raise InputError(f"parallelize takes a torch.nn.Module, not {type(model).__name__}.")
     if not (options.optimizer is None or isinstance(options.optimizer, Optimizer)):
@@ -91,7 +96,7 @@ def start_runtime(model: nn.Module, options: Options) -> Runtime:
         raise InputError(
             "This model, or a part of it, is parallelized already. Call parallelize once for it."
         )
-    return Runtime(model, options)
+    return model
 
 
 def runtime_of(wrapper: nn.Module) -> Runtime:
@@ -145,9 +150,14 @@ def _entering(runtime: Runtime, name: str) -> Callable[..., Any]:
 
 def _unless_too_large(runtime: Runtime, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """A model that no device holds stays where it is, until its plan gives each rank a part."""
-    parameters, device = list(runtime.model.parameters()), runtime.world.device
-    sized = (each for each in parameters if not nn.parameter.is_lazy(each))
-    is_large = device.type == "cuda" and sum(x.nbytes for x in sized) > _MOVED_SHARE * free_bytes(device, 1)
-    if runtime.plan is not None or not (is_large or any(each.is_meta for each in parameters)):
+    if runtime.plan is not None or can_move(runtime.model, runtime.world.device):
         return convert
     return lambda tensor: tensor.to(convert(torch.empty(0, dtype=tensor.dtype)).dtype)
+
+
+def can_move(model: nn.Module, device: torch.device) -> bool:
+    """Whether all of a model may go to the device before it has a plan."""
+    parameters = list(model.parameters())
+    sized = (each for each in parameters if not nn.parameter.is_lazy(each))
+    is_large = device.type == "cuda" and sum(x.nbytes for x in sized) > _MOVED_SHARE * free_bytes(device, 1)
+    return not (is_large or any(each.is_meta for each in parameters))

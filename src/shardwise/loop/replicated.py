@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
+
 from shardwise._torch_compat import is_in_backward
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.loop.averaging import Averager
@@ -48,7 +50,7 @@ class ReplicatedRunner(Runner):
             self._averager.forget_failed_backward()
         yield
 
-    def close(self) -> None:
+    def close(self, device: torch.device) -> None:
         self._averager.close()
 
     def _analysis_inside(self) -> AbstractContextManager[None]:

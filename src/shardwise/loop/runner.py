@@ -95,7 +95,7 @@ class Runner(ABC):
         """Inside, every rank can run the plain model on the whole batch."""
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self, device: torch.device) -> None: ...
 
     def _analysis_inside(self) -> AbstractContextManager[None]:
         return nullcontext()

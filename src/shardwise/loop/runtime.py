@@ -72,7 +72,7 @@ class Runtime:
         return self._started.plan if self._started else None
 
     def call(self, path: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        entry = self._entries.setdefault((path, method), Entry(path, method))
+        entry = self._entries.setdefault((path, method), self._new_entry(path, method))
         with self._calling(str(entry)):
             arguments = to_device(arguments_of(args, kwargs), self.world.device)
             if self._started is None and _has_rows(arguments) and self._is_first_training(entry):
@@ -87,16 +87,19 @@ class Runtime:
         with self._calling(str(entry)), self._observer.around_call(self.model), torch.no_grad():
             return self._run_whole(entry, to_device(arguments_of(args, kwargs), self.world.device))
 
-    def close(self) -> None:
-        """Leaves the plain, trained model, and plain state in its optimizers."""
+    def close(self, device: torch.device | None = None) -> None:
+        """Leaves the plain, trained model, and plain state in its optimizers. Shards join on `device`."""
         with self.world.watching("close", self._options.timeout):
             if self._started is not None:
-                self._started.runner.close()
+                self._started.runner.close(device or self.world.device)
             self._undo.close()
         self._started = None
         self.gates.remove()
         process_state.parallelized.discard(self)
         self._reading.close()
+
+    def _new_entry(self, path: str, method: str) -> Entry:
+        return Entry(path, method)
 
     @contextmanager
     def _calling(self, label: str) -> Iterator[None]:

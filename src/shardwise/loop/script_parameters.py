@@ -124,16 +124,16 @@ class ScriptParameters:
         cell = self.by_name[name].cell
         return Sharded(Cell(cell.placement, torch.zeros_like(cell.local) if local is None else local))
 
-    def close(self) -> None:
+    def close(self, device: torch.device) -> None:
         """All ranks call it. The parameters, their gradients and the optimizers' state become plain."""
         for hook in self._hooks:
             hook.remove()
         for optimizer in optimizers_of(self.by_name.values()):
             for state in (x for each in states_in(optimizer) for x in each.values() if isinstance(x, dict)):
-                state.update({key: _plain(value) for key, value in state.items()})
+                state.update({key: _plain(value, device) for key, value in state.items()})
         for parameter in self.by_name.values():
-            gradient = _plain(parameter.grad)
-            swap_contents(parameter, nn.Parameter(_plain(parameter), parameter.requires_grad))
+            gradient = _plain(parameter.grad, device)
+            swap_contents(parameter, nn.Parameter(_plain(parameter, device), parameter.requires_grad))
             for key in ("cell", "view_of", "_pinned", "in_call"):
                 delattr(parameter, key)
             parameter.grad = gradient
@@ -195,5 +195,5 @@ def _pin_optimizer_state(_optimizer: Optimizer, saved: dict[str, Any]) -> None:
             }
 
 
-def _plain(value: Any) -> Any:
-    return DATA.__get__(value).whole().clone() if isinstance(value, Sharded) else value
+def _plain(value: Any, device: torch.device) -> Any:
+    return DATA.__get__(value).whole().to(device, copy=True) if isinstance(value, Sharded) else value
