@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from workloads import Batch, Workload
 
 import shardwise
+from shardwise.loop.module import runtime_of
 
 
 def ours(layout: str | shardwise.Plan, workload: Workload) -> Contender:
@@ -18,6 +20,11 @@ def ours(layout: str | shardwise.Plan, workload: Workload) -> Contender:
     optimizer = _optimizer(workload, model)
     trainer = shardwise.Trainer(model, optimizer, workload.loss, workload.batches[0], layout=layout)
     return Contender(lambda batch: trainer.step(batch).loss, trainer, partial(ours, trainer.plan, workload))
+
+
+def own_loop(layout: str, workload: Workload) -> Contender:
+    model = shardwise.parallelize(deepcopy(workload.model), layout=layout)
+    return replace(_loop(workload, model, rows=_all_rows), close=runtime_of(model).close)
 
 
 def plain_loop(workload: Workload) -> Contender:
@@ -96,6 +103,7 @@ def pipelining(microbatches: int, workload: Workload) -> Contender:
 CONTENDERS: dict[str, Callable[[Workload], Contender]] = {
     "dp=2": partial(ours, "dp=2,zero=0"),
     "DDP": ddp,
+    "parallelize": partial(own_loop, "dp=2,zero=0"),
     "auto": partial(ours, "auto"),
     "Accelerate": accelerate,
     "Fabric": fabric,

@@ -173,12 +173,12 @@ def _choice(cells: list[Cell]) -> Figure:
 
 
 def _like_for_like(cells: list[Cell]) -> Iterator[Figure]:
-    for name, peer in (("dp=2", "DDP"), ("fsdp=2", "FSDP2")):
-        figure = Figure(f"Step time of `{name}` over {peer}, for steps over 100 ms", "1.03 or less")
+    for name, peer, most in (("dp=2", "DDP", 1.03), ("fsdp=2", "FSDP2", 1.03), ("parallelize", "dp=2", 1.05)):
+        figure = Figure(f"Step time of `{name}` over {peer}, for steps over 100 ms", f"{most} or less")
         long = [cell for cell in cells if cell.has(name, peer) and cell.seconds(peer) > 0.1]
         if ratios := {cell.name: cell.ratio(name, peer) for cell in long}:
             average = geometric_mean(ratio.value for ratio in ratios.values())
-            figure = figure.found(_summary(ratios, average), _at_most(ratios.values(), 1.03))
+            figure = figure.found(_summary(ratios, average), _at_most(ratios.values(), most))
         yield figure
 
 

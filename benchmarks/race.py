@@ -49,6 +49,7 @@ class Contender:
     trainer: "shardwise.Trainer | None" = None
     rebuild: Callable[[], "Contender"] | None = None
     """Builds it again with the same plan, where planning again might choose another."""
+    close: Callable[[], None] = lambda: None
 
 
 @dataclass
@@ -83,6 +84,7 @@ class Lane:
     def end_repeat(self) -> None:
         if self.contender.trainer is not None:
             self.contender.trainer.close(restore=False)
+        self.contender.close()
         self.contender = None
 
     def record(self) -> dict[str, Any]:

@@ -31,20 +31,28 @@ def test_the_samples_run(ranks, tmp_path, name):
     ranks(2, run, script_of(PAGES[name]))
 
 
-def test_the_readmes_before_and_after_train_alike(ranks):
+PLAIN_LOOP = """
+for batch in batches:
+    optimizer.zero_grad()
+    loss(model, batch).backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+"""
+
+
+def test_the_readmes_fragments_train_as_a_plain_loop_does(ranks):
     def trained(fragment):
         torch.manual_seed(0)
         model, batches = torch.nn.Linear(4, 4), list(torch.randn(3, 5, 4))
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         names = {"model": model, "optimizer": optimizer, "batches": batches, "shardwise": shardwise}
-        exec(
-            fragment,
-            names := names | {"torch": torch, "loss": lambda model, batch: model(batch).square().mean()},
-        )
+        exec(fragment, names | {"torch": torch, "loss": lambda model, batch: model(batch).square().mean()})
         return model.weight.flatten().tolist()
 
-    before, after = re.findall(r"^```py\n(.*?)^```", PAGES["README.md"].read_text(), re.MULTILINE | re.DOTALL)
-    assert ranks(2, trained, after)[0] == pytest.approx(ranks(2, trained, before)[0], rel=1e-5)
+    line, _, trainer = re.findall(r"^```py\n(.*?)^```", PAGES["README.md"].read_text(), re.MULTILINE | re.DOTALL)
+    expected = pytest.approx(ranks(2, trained, PLAIN_LOOP)[0], rel=1e-5)
+    assert ranks(2, trained, line + PLAIN_LOOP)[0] == expected
+    assert ranks(2, trained, trainer)[0] == expected
 
 
 @pytest.mark.parametrize("name", PAGES)

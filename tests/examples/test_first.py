@@ -1,5 +1,6 @@
 import contextlib
 import io
+import os
 import re
 import runpy
 from pathlib import Path
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from shardwise.loop.module import runtime_of
 from tests.launch.jobs import finish, started
 
 FIRST = Path(__file__).parents[2] / "examples" / "first.py"
@@ -39,6 +41,18 @@ def test_every_layout_prints_the_ten_losses_of_plain_torch(ranks, layout, data_p
         return out.getvalue()
 
     assert list(map(printed_losses, ranks(2, output))) == [list(plain_losses()), []]
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize("layout", ["pp=2", "auto", "single", "dp=2", "fsdp=2", "tp=2"])
+def test_so_does_the_loop_of_nn_data_parallel(ranks, layout):
+    def output():
+        os.environ["SHARDWISE_LAYOUT"] = layout
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            runtime_of(runpy.run_path(str(FIRST.with_name("own_loop.py")))["model"]).close()
+        return out.getvalue()
+
+    assert list(map(printed_losses, ranks(2, output))) == [list(plain_losses())] * 2
 
 
 def test_so_does_spawn():

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load, save, save_file
 from torch import nn
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
-from torch.utils.flop_counter import FlopCounterMode
 
 import shardwise
 from shardwise.distributed.world import world
@@ -77,20 +77,28 @@ def test_a_second_forward_has_the_first_ones_dropout(ranks):
     ranks(2, _gradient_of_the_forward_that_ran, TWICE)
 
 
-def _flops(model, x):
-    with FlopCounterMode(display=False) as counter:
-        model(x)  # The counter's hooks make it a new kind of call, which is analysed first.
-        before = counter.get_total_flops()
+class _Products(TorchDispatchMode):
+    rows = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.rows += len(result) if func is torch.ops.aten.addmm.default else 0
+        return result
+
+
+def _work(model, x):
+    model(x)  # A new kind of call is analysed first.
+    with _Products() as products:
         model(x)
-    return counter.get_total_flops() - before
+    return products.rows
 
 
 def _rows_computed(layout):
     with parallel_run(layout) as run:
         model, x = run(Network()), run.randn(8, WIDTH)
         model(x).sum().backward()
-        counts = _flops(model, x), torch.no_grad()(_flops)(model, x)
-    return [count / _flops(model.module, x) for count in counts]
+        counts = _work(model, x), torch.no_grad()(_work)(model, x)
+    return [count / _work(model.module, x) for count in counts]
 
 
 @pytest.mark.parametrize("layout", [DP, FSDP])

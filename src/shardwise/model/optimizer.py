@@ -48,7 +48,7 @@ def check_optimizer(optimizer: Any, model: nn.Module) -> None:
     if isinstance(optimizer, list | tuple | dict):
         raise InputError(
             "A trainer takes one optimizer, and several were given. Use one with a parameter group for "
-            "each part. Alternating updates, as in a GAN, are not supported."
+            "each part. For alternating updates, as in a GAN, keep your loop and use shardwise.parallelize."
         )
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
