@@ -49,7 +49,9 @@ def test_the_readmes_fragments_train_as_a_plain_loop_does(ranks):
         exec(fragment, names | {"torch": torch, "loss": lambda model, batch: model(batch).square().mean()})
         return model.weight.flatten().tolist()
 
-    line, _, trainer = re.findall(r"^```py\n(.*?)^```", PAGES["README.md"].read_text(), re.MULTILINE | re.DOTALL)
+    line, _, trainer = re.findall(
+        r"^```py\n(.*?)^```", PAGES["README.md"].read_text(), re.MULTILINE | re.DOTALL
+    )
     expected = pytest.approx(ranks(2, trained, PLAIN_LOOP)[0], rel=1e-5)
     assert ranks(2, trained, line + PLAIN_LOOP)[0] == expected
     assert ranks(2, trained, trainer)[0] == expected

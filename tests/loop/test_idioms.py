@@ -132,7 +132,7 @@ def saving_and_resuming(run):
     for resumed in (model, run(Network())):
         file.seek(0)
         weights, state = torch.load(file)
-        resumed.load_state_dict(weights)
+        resumed.load_state_dict({"module." * bool(run.layout) + name: x for name, x in weights.items()})
         (optimizer := adam(resumed)).load_state_dict(state)
         train(run, resumed, optimizer, steps=2)
 
@@ -225,6 +225,21 @@ def methods_and_submodules(run):
 
     with warnings.catch_warnings(action="ignore"):
         train_network(run, loss)
+
+
+@idiom
+def a_method_that_is_the_whole_step(run):
+    class Learner(Network):
+        def learn(self, x, labels):
+            self.optimizer.zero_grad()
+            (loss := functional.cross_entropy(self(x), labels)).backward()
+            self.optimizer.step()
+            return loss
+
+    model = run(Learner())
+    model.optimizer = sgd(model)
+    for _ in range(3):
+        run.log(model.learn(run.randn(6, WIDTH), run.randint(CLASSES, 6)))
 
 
 @idiom

@@ -1,8 +1,11 @@
 """Where the ranks' copies of a script differ, and what a layout cannot serve."""
 
+import contextlib
 import copy
+import gc
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -13,8 +16,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 
 import shardwise
+from shardwise._torch_compat import is_active
 from shardwise.distributed.world import world
 from shardwise.errors import InputError, LayoutError, RankError
+from shardwise.model.unoptimized import live_objects
 from shardwise.whole_batch.rows import Rows
 from tests.awkward import CLASSES, WIDTH
 from tests.beside_plain import Network, Residual
@@ -168,7 +173,7 @@ def test_a_copy_or_a_pickle_is_the_plain_model(ranks, layout):
     ranks(2, _copies, layout)
 
 
-def _from_empty_weights(layout, folder):
+def _from_empty_weights(layout, folder, building):
     def script(run):
         model = Network()
         if run.layout:
@@ -176,7 +181,7 @@ def _from_empty_weights(layout, folder):
             if shardwise.is_main():
                 save_file(model.state_dict(), path)
             run.starts.append(model.state_dict())
-            with torch.random.fork_rng([]), shardwise.empty_weights():
+            with torch.random.fork_rng([]), building():
                 model = Network()
             run.models.append(
                 model := shardwise.parallelize(model, layout=layout, init_from=path).to(run.device)
@@ -190,7 +195,67 @@ def _from_empty_weights(layout, folder):
 
 @pytest.mark.parametrize("layout", [DP, FSDP])
 def test_a_model_can_start_without_its_weights(ranks, layout, tmp_path):
-    ranks(2, _from_empty_weights, layout, tmp_path)
+    ranks(2, _from_empty_weights, layout, tmp_path, shardwise.empty_weights)
+
+
+def test_init_from_replaces_the_weights_that_a_model_has(ranks, tmp_path):
+    ranks(2, _from_empty_weights, DP, tmp_path, contextlib.nullcontext)
+
+
+def _what_outlives_a_call(layout):
+    with parallel_run(layout, lazily=True) as run:
+        model = run(Network())
+        class_loss(run, model).backward()
+        gc.collect()
+        gc.disable()
+        try:
+            before = len(live_objects(torch.Tensor))
+            for _ in range(3):
+                class_loss(run, model).backward()
+                class_loss(run, model)
+            return len(live_objects(torch.Tensor)) - before
+        finally:
+            gc.enable()
+
+
+@pytest.mark.parametrize("layout", [DP, FSDP, KEPT, TWICE])
+def test_no_tensor_of_a_call_waits_for_the_garbage_collector(ranks, layout):
+    assert ranks(2, _what_outlives_a_call, layout) == [0, 0]
+
+
+def _compiled_by_the_script(run):
+    model = run(Network())
+    with (
+        pytest.warns(shardwise.ShardwiseWarning, match="compile=True")
+        if run.layout
+        else contextlib.nullcontext()
+    ):
+        train(run, torch.compile(model, backend="eager"), sgd(model))
+
+
+@pytest.mark.corner
+def test_a_scripts_own_compile_is_left_out_with_a_warning(ranks):
+    ranks(2, check_script, _compiled_by_the_script, DP)
+
+
+class _Untraceable(Network):
+    def forward(self, x):
+        if is_active(TorchDispatchMode):
+            raise NotImplementedError("A kernel that needs plain tensors")
+        return super().forward(x)
+
+
+def _with_an_untraceable_model(run):
+    model = run(_Untraceable())
+    with warnings.catch_warnings(record=True, action="always") as found:
+        train(run, model, sgd(model))
+    assert any("could not be planned" in str(x.message) for x in found) == bool(
+        run.layout and shardwise.is_main()
+    )
+
+
+def test_auto_trains_a_model_that_cannot_be_planned(ranks):
+    assert ranks(2, check_script, _with_an_untraceable_model, "auto") == [[None], [None]]
 
 
 def _script(layout, script):

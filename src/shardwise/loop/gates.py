@@ -1,15 +1,37 @@
 """`Gates`: handing to the runtime each call that a script makes of a model, or of one of its submodules."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardwise._torch_compat import MODULE_CALL, OUTER_MODULE_CALL, is_in_backward
+from shardwise.errors import ShardwiseWarning
 
 Call = Callable[[str, str, tuple[Any, ...], dict[str, Any]], Any]
 """Takes a submodule's path, a method's name, and the arguments."""
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps a script's `torch.compile` out of the runtime, which it cannot trace."""
+    plain = torch.compiler.disable(function)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def warn() -> None:
+        message = "torch.compile does not reach into a parallelized model. Pass compile=True to parallelize."
+        warnings.warn(message, ShardwiseWarning, stacklevel=1)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            warn()
+        return plain(*args, **kwargs)
+
+    return call
 
 
 class _Gate:
@@ -18,6 +40,7 @@ class _Gate:
         self._path, self._module, self._call = path, module, call
         self._was_used = False
 
+    @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_in_backward() and not self._was_used:  # A block of the model is being recomputed.
             return (self.before or getattr(self._module, MODULE_CALL))(*args, **kwargs)

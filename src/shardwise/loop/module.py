@@ -4,7 +4,7 @@ import copy
 import inspect
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import wraps
 from types import new_class
 from typing import Any, TypeVar
@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.data.tree import tensors_in
 from shardwise.engine.ownership import check_unowned
 from shardwise.errors import InputError
 from shardwise.integrations.transformers.models import is_library_code
-from shardwise.loop.gates import Gates
+from shardwise.loop.gates import Gates, uncompiled
 from shardwise.loop.runtime import Runtime
 from shardwise.loop.start import Options
 from shardwise.model.entry import Entry
@@ -111,7 +110,14 @@ def _wrapper_class(runtime: Runtime) -> Any:
         model._apply(_unless_too_large(runtime, convert), *args, **kwargs)
         return self
 
+    def load_state_dict(_self: nn.Module, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """What was saved from `nn.DataParallel` or DDP loads too."""
+        if not hasattr(model, "module") and all(key.startswith("module.") for key in state_dict):
+            state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
+        return model.load_state_dict(state_dict, *args, **kwargs)
+
     members: dict[str, Any] = {
+        "load_state_dict": load_state_dict,
         "__module__": kind.__module__,
         "__doc__": kind.__doc__,
         "__reduce_ex__": lambda *_: (operator.getitem, ([model], 0)),  # It pickles as the plain model.
@@ -140,12 +146,11 @@ def _own_methods(kind: type) -> list[str]:
 def _entering(runtime: Runtime, name: str) -> Callable[..., Any]:
     @wraps(getattr(type(runtime.model), name))
     def method(_self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        has_rows = any(each.ndim for each in tensors_in((args, kwargs)))
-        if runtime.gates.are_open or not (has_rows and (name == "forward" or torch.is_grad_enabled())):
-            return getattr(runtime.model, name)(*args, **kwargs)
+        if runtime.gates.are_open or not (name == "forward" or runtime.is_planned_for(name, args, kwargs)):
+            return getattr(runtime.model, name)(*args, **kwargs)  # As a part of the script.
         return runtime.call("", name, args, kwargs)
 
-    return method
+    return uncompiled(method)
 
 
 def _unless_too_large(runtime: Runtime, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

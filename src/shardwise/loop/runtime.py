@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from traceback import clear_frames
 from typing import Any
@@ -30,8 +31,8 @@ from shardwise.loop.observer import Observer, observer
 from shardwise.loop.runner import Runner
 from shardwise.loop.script_parameters import optimizers_of
 from shardwise.loop.shared_reading import SharedReading
-from shardwise.loop.start import Options, Started, start
-from shardwise.model.entry import Arguments, Entry, arguments_of, has_objects, tensors_of
+from shardwise.loop.start import Options, Started, load_weights, start
+from shardwise.model.entry import Arguments, Entry, TrainsItself, arguments_of, has_objects, tensors_of
 from shardwise.model.optimizer import optimized
 from shardwise.model.out_of_memory import is_out_of_memory
 from shardwise.model.precision import HALF_DTYPES, PrecisionPolicy
@@ -51,6 +52,9 @@ class Runtime:
         self.world = world(options.timeout)
         with self.world.watching("parallelize", options.timeout):
             start_alike(model, self.world)
+            if self._options.init_from and not self._is_empty:
+                load_weights(model, self._options.init_from, self.world)
+                self._options = replace(self._options, init_from=None)
         self._trainable = {id(each) for each in model.parameters() if each.requires_grad}
         self._started: Started | None = None
         self._planned: Entry | None = None
@@ -64,12 +68,18 @@ class Runtime:
         process_state.parallelized.add(self)
         process_state.trainers_built += 1
         self._reading = SharedReading(self.world, options.timeout)
+        if self._is_empty:
+            self._undo.enter_context(model.register_load_state_dict_pre_hook(_refuse_while_empty))
         _gather_for_functions()
 
     @property
     def plan(self) -> Plan | None:
         """None before the first training call."""
         return self._started.plan if self._started else None
+
+    @property
+    def _is_empty(self) -> bool:
+        return any(each.is_meta for each in self.model.parameters())
 
     def call(self, path: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         entry = self._entries.setdefault((path, method), self._new_entry(path, method))
@@ -80,6 +90,19 @@ class Runtime:
             with self._observer.around_call(self.model):
                 result = self._route(entry, arguments)
         return result if self._options.precision == "fp32" else _widened(result)
+
+    def is_planned_for(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a method of the model is the call that the plan is for, which the first one becomes."""
+        entry = self._entries.setdefault(("", method), Entry("", method))
+        if (
+            self._started is None
+            and torch.is_grad_enabled()
+            and _has_rows(given := arguments_of(args, kwargs))
+        ):
+            with self._calling(str(entry)):
+                if entry not in self._passed_over and self._is_first_training(entry):
+                    self._start(entry, to_device(given, self.world.device))
+        return entry is self._planned
 
     def call_whole(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a method that only runs forwards, as `generate` does."""
@@ -134,7 +157,7 @@ class Runtime:
         return self._run_whole(entry, arguments)
 
     def _is_first_training(self, entry: Entry) -> bool:
-        if self._options.init_from or any(each.is_meta for each in self.model.parameters()):
+        if self._is_empty:
             return True  # Only a plan gives the parameters their values.
         is_trained = any(each.requires_grad for each in self.model.get_submodule(entry.path).parameters())
         is_lazy = any(map(nn.parameter.is_lazy, self.model.parameters()))
@@ -159,7 +182,7 @@ class Runtime:
                     undo=self._undo,
                     should_plan=self._observer.should_plan,
                 )
-        except ConstantLoss:
+        except (ConstantLoss, TrainsItself):
             pass
         if self._started is None:
             self._passed_over.add(entry)
@@ -199,7 +222,7 @@ class Runtime:
         """Every rank runs the plain model on the whole batch."""
         with ExitStack() as stack:
             if self._started is None:
-                if any(each.is_meta for each in self.model.parameters()) or self._options.init_from:
+                if self._is_empty:
                     raise InputError(
                         f"{entry} was called before the model has its weights, which its first forward on a "
                         "batch loads. Make that call first."
@@ -259,6 +282,14 @@ class Runtime:
 
 def _has_rows(arguments: Arguments) -> bool:
     return any(each.ndim and each.numel() for each in tensors_in(arguments))
+
+
+def _refuse_while_empty(model: nn.Module, *_: Any) -> None:
+    if any(each.is_meta for each in model.parameters()):
+        raise InputError(
+            "The model is empty until its first training call, so what is loaded now would be lost. Give "
+            "parallelize the weights as init_from, or load them after that call."
+        )
 
 
 def _widened(result: Any) -> Any:

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import os
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -16,8 +17,9 @@ from shardwise._torch_compat import gradient_hooks_set_aside, swap_contents
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.analysis.update.check import is_known
 from shardwise.checkpoint.init_from import open_source
-from shardwise.distributed.world import World
-from shardwise.errors import LayoutError, ShardwiseError
+from shardwise.distributed.errors import is_lost_contact
+from shardwise.distributed.world import FOREVER_SECONDS, World
+from shardwise.errors import LayoutError, ShardwiseError, ShardwiseWarning
 from shardwise.loop.enclosed import EnclosedRunner, Entered
 from shardwise.loop.placement import USE_REPLICAS
 from shardwise.loop.replicated import ReplicatedRunner
@@ -41,6 +43,7 @@ from shardwise.setup.planning import LAYOUT_VARIABLE, ProfiledJob, profile_and_p
 from shardwise.setup.start import announce
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
+from shardwise.spec.shard import ShardSpec
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,20 @@ def start(
         arguments = replace(options, precision=precision).for_trainer(model, optimizer, entry, example)
         if not should_plan(arguments):
             return None
-        job, plan = profile_and_plan(arguments, agreed_workload(arguments, world), world)
+        workload = agreed_workload(arguments, world)
+        try:
+            job, plan = profile_and_plan(arguments, workload, world)
+        except Exception as error:
+            if not _may_go_unplanned(arguments, error):
+                raise
+            if world.rank == 0:
+                warnings.warn(
+                    f"{entry} could not be planned ({type(error).__name__}: {error}), so every rank computes "
+                    "all of it. Name a layout to see the whole error.",
+                    ShardwiseWarning,
+                    stacklevel=6,
+                )
+            return None
         plan = world.run_on_rank0("parallelize", lambda: _serving(job, plan, world))
         if world.rank == 0:
             announce(job, plan)
@@ -102,6 +118,30 @@ def start(
             if not is_out_of_memory(error):
                 raise
             raise job.out_of_memory(plan, world.rank, str(entry)) from error
+
+
+def load_weights(model: nn.Module, init_from: str | os.PathLike[str], world: World) -> None:
+    """For a model that is not empty. The script may read or change its weights before the first call."""
+    source = open_source(model, init_from, world.run_on_rank0("parallelize", torch.initial_seed), world)
+
+    def read() -> None:
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(source.read(name, ShardSpec(tuple(parameter.shape))))
+        for name, values in source.buffers().items():
+            model.get_buffer(name).copy_(values)
+
+    with world.timeout(FOREVER_SECONDS):
+        world.run_on_all("parallelize", read)
+
+
+def _is_auto(arguments: TrainerArguments) -> bool:
+    return (os.environ.get(LAYOUT_VARIABLE) or arguments.layout) == "auto"
+
+
+def _may_go_unplanned(arguments: TrainerArguments, error: Exception) -> bool:
+    """Whether to try the plain model, which may run although set-up's trials of it did not."""
+    is_ours = isinstance(error, ShardwiseError) or is_out_of_memory(error) or is_lost_contact(error)
+    return _is_auto(arguments) and not is_ours and not any(x.is_meta for x in arguments.model.parameters())
 
 
 def _optimizer_to_price(options: Options, trainable: list[nn.Parameter]) -> Optimizer:
@@ -125,14 +165,13 @@ def _is_replicated(plan: Plan, devices: int) -> bool:
 
 def _serving(job: ProfiledJob, plan: Plan, world: World) -> Plan:
     """A script may use what the model keeps, and only some layouts let it."""
-    effects, layout = job.analysis.side_effects, os.environ.get(LAYOUT_VARIABLE) or job.arguments.layout
+    effects = job.analysis.side_effects
     has_idle = 1 < plan.layout.devices < world.size
     is_served = not (effects.keeps_gradients or (has_idle and (effects.keeps or effects.reads_foreign)))
     if is_served or _is_replicated(plan, world.size):
         return plan
-    for text in (
-        (f"dp={world.size},zero=0,microbatches=1", "single,microbatches=1") if layout == "auto" else ()
-    ):
+    texts = f"dp={world.size},zero=0,microbatches=1", "single,microbatches=1"
+    for text in texts if _is_auto(job.arguments) else ():
         with suppress(ShardwiseError):
             if (replicated := job.plan(text)).fits:
                 return replicated

@@ -1,16 +1,21 @@
 """`Entry`: a script's call of a parallelized model, in the form of a loss that set-up can analyse."""
 
 import pickle
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from enum import Enum
-from typing import Any
+from traceback import walk_stack
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwise.data.tree import leaves, tensors_in
+from shardwise.errors import InputError
 from shardwise.model.outline import taken_apart
+from shardwise.model.patching import override
 
 Arguments = dict[int | str, Any]
 """A call's arguments, by position or keyword. It stands where a batch does for a loss."""
@@ -18,6 +23,10 @@ Arguments = dict[int | str, Any]
 
 def arguments_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     return dict([*enumerate(args), *kwargs.items()])
+
+
+class TrainsItself(InputError):
+    """A method is a part of the script's loop, and no forward."""
 
 
 class Entry:
@@ -36,7 +45,8 @@ class Entry:
     def run(self, model: nn.Module, arguments: Arguments) -> Any:
         args = [value for key, value in arguments.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
-        return getattr(model.get_submodule(self.path), self.method)(*args, **kwargs)
+        with nullcontext() if self.method in ("__call__", "forward") else self._training_refused():
+            return getattr(model.get_submodule(self.path), self.method)(*args, **kwargs)
 
     def __call__(self, model: nn.Module, arguments: Arguments) -> Tensor:
         result = self.run(model, arguments)
@@ -56,6 +66,30 @@ class Entry:
             yield
         finally:
             self._receive = None
+
+    @contextmanager
+    def _training_refused(self) -> Iterator[None]:
+        def refuse(*_: Any) -> NoReturn:
+            raise TrainsItself(
+                f"{self} now runs a backward or an optimizer's step, which it did not when it was planned "
+                "for as a forward. Do that outside the method."
+            )
+
+        def backward(*args: Any, **kwargs: Any) -> None:
+            """Set-up times each unit's backward from within the forward."""
+            frames = (
+                x for x, _ in walk_stack(sys._getframe(1)) if not x.f_code.co_name.startswith("__torch_")
+            )
+            packages = (each.f_globals.get("__name__", "").partition(".")[0] for each in frames)
+            if next(each for each in packages if each != "torch") != "shardwise":
+                refuse()
+            plain(*args, **kwargs)
+
+        plain = torch.autograd.backward
+        with ExitStack() as undo:
+            override(undo, torch.autograd, "backward", backward)
+            undo.enter_context(register_optimizer_step_pre_hook(refuse))
+            yield
 
 
 def tensors_of(result: Any) -> list[Tensor]:

@@ -53,7 +53,8 @@ class _Live:
 class Forwarded(NamedTuple):
     """Forwards whose backwards are still to run."""
 
-    forwards: list[Forward | None]
+    has_rows: list[bool]
+    """For each microbatch."""
     live: dict[tuple[int, int], _Live]
     """By stage and microbatch."""
 
@@ -97,7 +98,8 @@ class PipelineExecutor:
 
         With `reduce`, the sum over `dp` starts during the last microbatch's backward.
         """
-        self._expect_messages(forwards, backward=(False, True))
+        has_rows = [each is not None for each in forwards]
+        self._expect_messages(has_rows, backward=(False, True))
         live: dict[tuple[int, int], _Live] = {}
         schedule = self._schedule(len(forwards))
         for (stage, number, backward), following in zip_longest(schedule, schedule[1:]):
@@ -106,12 +108,13 @@ class PipelineExecutor:
                 fsdp_state = self._fsdp.microbatch(stage, backward_follows=is_next)
                 live[stage, number] = self._forward(forwards[number], stage, fsdp_state)
             else:
-                self._backward_in_turn(stage, number, live, forwards, reduce=reduce)
+                self._backward_in_turn(stage, number, live, has_rows, reduce=reduce)
         self._returning.wait()
 
     def run_forwards(self, forwards: list[Forward | None]) -> Forwarded:
         """The same forwards, with no backward yet. Their graphs live for as long as the result does."""
-        self._expect_messages(forwards, backward=(False,))
+        has_rows = [each is not None for each in forwards]
+        self._expect_messages(has_rows, backward=(False,))
         live = {
             (stage, number): self._forward(
                 forwards[number], stage, self._fsdp.microbatch(stage, backward_follows=False)
@@ -121,17 +124,17 @@ class PipelineExecutor:
         }
         for each in live.values():
             each.sending.wait()
-        return Forwarded(forwards, live)
+        return Forwarded(has_rows, live)
 
     def run_backwards(self, forwarded: Forwarded, roots: Sequence[Roots], *, reduce: bool) -> None:
         """The rest of `run`. Only the last stage has `roots`, one for each microbatch."""
-        forwards, live = forwarded
-        self._expect_messages(forwards, backward=(True,))
-        for stage, number, backward in self._schedule(len(forwards)):
+        has_rows, live = forwarded
+        self._expect_messages(has_rows, backward=(True,))
+        for stage, number, backward in self._schedule(len(has_rows)):
             if backward:
                 if self._stages[stage].is_last:
                     live[stage, number].outputs, live[stage, number].gradients = roots[number]
-                self._backward_in_turn(stage, number, live, forwards, reduce=reduce)
+                self._backward_in_turn(stage, number, live, has_rows, reduce=reduce)
         self._returning.wait()
 
     def _backward_in_turn(
@@ -139,14 +142,14 @@ class PipelineExecutor:
         stage: int,
         number: int,
         live: dict[tuple[int, int], _Live],
-        forwards: list[Forward | None],
+        has_rows: list[bool],
         *,
         reduce: bool,
     ) -> None:
-        is_last = number == len(forwards) - 1
+        is_last = number == len(has_rows) - 1
         if reduce and is_last:
             self._reducer.before_last_backward(stage)
-        self._backward(stage, live.pop((stage, number)), forwards[number] is not None)
+        self._backward(stage, live.pop((stage, number)), has_rows[number])
         if is_last:
             self._fsdp.scatter_root(stage)
             self._reducer.after_last_backward()
@@ -157,14 +160,14 @@ class PipelineExecutor:
             layout.schedule, layout.pp, len(context.plan.stages), microbatches, context.coordinate.pp
         )
 
-    def _expect_messages(self, forwards: list[Forward | None], *, backward: tuple[bool, ...]) -> None:
+    def _expect_messages(self, has_rows: list[bool], *, backward: tuple[bool, ...]) -> None:
         """`backward` has the directions in which they will come."""
         receivers = [n for n in self._stages if False in backward and n > 0]
         inboxes = [self._channels.after(n - 1, backward=False) for n in receivers]
         senders = [n for n in self._stages if True in backward and not self._stages[n].is_last]
         inboxes += [self._channels.after(n, backward=True) for n in senders]
         for inbox in dict.fromkeys(inboxes):
-            inbox.expect(sum(forward is not None for forward in forwards) * inboxes.count(inbox))
+            inbox.expect(sum(has_rows) * inboxes.count(inbox))
 
     def _forward(self, forward: Forward | None, stage: int, fsdp_state: MicrobatchState) -> _Live:
         live, layout, is_last = _Live(fsdp_state), self._context.layout, self._stages[stage].is_last
