@@ -73,6 +73,7 @@ class _Report(NamedTuple):
     """Forward ran on 16-bit parameters whose masters the script had changed."""
     has_new_path: bool = False
     wrote_batch: bool = False
+    refusal: str | None = None
     kept: frozenset[int] | None = None
     """The keys of `Outcome.kept` on all working ranks. What only some hold is garbage."""
     collated_sum: int = 0
@@ -89,6 +90,7 @@ class _Report(NamedTuple):
             checksum_sum=self.checksum_sum + other.checksum_sum,
             has_new_path=self.has_new_path or other.has_new_path,
             wrote_batch=self.wrote_batch or other.wrote_batch,
+            refusal=self.refusal or other.refusal,
             kept=frozenset.intersection(*kept) if kept else None,
             collated_sum=self.collated_sum + other.collated_sum,
         )
@@ -216,6 +218,8 @@ class ForwardBackward:
             with statistics_kept(self._workload.model):  # The first run has moved them.
                 report = self._run_on_all(label, mine, run_rank)
             self._settle_kept(report)
+        if report.refusal:
+            raise LayoutError(report.refusal)
         self._keeper.after_batch(label, mine.rows_by_replica)
         if report.is_stale:
             self._parameters.round_masters()
@@ -330,6 +334,7 @@ class ForwardBackward:
             checksum_sum=self._weighted_checksum(mine, checksum),
             has_new_path=has_new_path,
             wrote_batch=batch_versions != [version(each) for each in inputs],
+            refusal=outcome.refusal,
             kept=frozenset(outcome.kept),
             collated_sum=collated_sum,
         )

@@ -20,7 +20,7 @@ from shardwise.whole_batch.exchange import Divide, Exchange, Incomplete, Lone
 from shardwise.whole_batch.rows import Rows
 from shardwise.whole_batch.splitter import RunUnit, SplitRule, Splits, Splitter
 
-_MIXES_INSIDE = (
+MIXES_INSIDE = (
     "Rows of the batch meet before the model's last layer, which they did not do at set-up. Microbatches, "
     "and the replicas of a pipeline, cannot exchange rows there. Use dp or fsdp, with microbatches=1."
 )
@@ -72,7 +72,7 @@ class Recorder(Splitter):
         finally:  # A cycle through `lone` would keep them, and their graphs, until Python collects it.
             self._recording, first, self._first = Recording(), self._first, None
         if self.lone.takes_gradients or any(site.function == "register_hook" for site in self.watch.seen):
-            self.on_mixing()
+            self.on_gradients()
         if first is None and not self.lone.is_astray:
             kept = self.lone.used | recording.shared
             recording.tensors = {key: x for key, x in recording.tensors.items() if key in kept}
@@ -107,7 +107,11 @@ class Recorder(Splitter):
 
     def on_mixing(self) -> None:
         """A module's input depends on other slices, which have not run yet."""
-        raise LayoutError(_MIXES_INSIDE)
+        raise LayoutError(MIXES_INSIDE)
+
+    def on_gradients(self) -> None:
+        """The forward, which has ended, took or hooked gradients, and has only its slice's part of them."""
+        self.on_mixing()
 
     def _keep(self, source: Hashable, tensor: Tensor, *, is_shared: bool) -> None:
         if self._first is None or source in self._first.tensors:
@@ -132,7 +136,7 @@ class Player(Splitter):
         self._sizes_of: dict[Hashable, list[int]] = {}
         first = recordings[0]
         if any(len(each.results) != len(first.results) for each in recordings):
-            raise LayoutError(_MIXES_INSIDE)
+            raise LayoutError(MIXES_INSIDE)
         for source in list(first.tensors):
             parts = [each.tensors[source] for each in recordings]
             for each in recordings:
@@ -144,12 +148,12 @@ class Player(Splitter):
     def run(self, batch: Any, run_unit: RunUnit) -> tuple[Tensor, dict[str, Tensor]]:
         result = super().run(batch, run_unit)
         if not self._exchange.used <= self.leaves.keys():
-            raise LayoutError(_MIXES_INSIDE)
+            raise LayoutError(MIXES_INSIDE)
         return result
 
     def record(self, run: Callable[[], Any], inputs: list[Tensor], rule: SplitRule | None) -> Any:
         if self._played == len(self._recordings[0].results):
-            raise LayoutError(_MIXES_INSIDE)
+            raise LayoutError(MIXES_INSIDE)
         results = [each.results[self._played] for each in self._recordings]
         returned = self._recordings[0].returned[self._played]
         call = self.calls + 1 if rule else -1 - self._played

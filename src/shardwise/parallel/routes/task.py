@@ -69,5 +69,7 @@ class Outcome:
     losses: list[SliceLoss] = field(default_factory=list)
     """Only the last stage has any."""
     taken: list[Taken] = field(default_factory=list)
+    refusal: str | None = None
+    """Why the batch must make no update."""
     kept: dict[int, Any] = field(default_factory=dict)
     """The `Rows` that outlive the batch, by a number that is the same on all replicas."""

@@ -16,10 +16,19 @@ from shardwise.parallel.routes.replicas import ReplicaExchange, divided
 from shardwise.parallel.routes.shares import whole_batch
 from shardwise.parallel.routes.task import Outcome, SliceLoss, Taken, Task
 from shardwise.spec.rows import split_rows
-from shardwise.whole_batch.cached import Player, Recorder, Recording
+from shardwise.whole_batch.cached import MIXES_INSIDE, Player, Recorder, Recording
 from shardwise.whole_batch.exchange import Divide, Sizes
 from shardwise.whole_batch.rows import Rows, gathered
 from shardwise.whole_batch.splitter import RunUnit, Splits, Splitter
+
+
+class _Recorder(Recorder):
+    """Lets the schedule run to its end, so that no other stage waits for a rank that has raised."""
+
+    refusal: str | None = None
+
+    def on_gradients(self) -> None:
+        self.refusal = MIXES_INSIDE
 
 
 def run_whole_batch(task: Task, shares: Sequence[Any] | None, splits: Splits) -> Outcome:
@@ -56,12 +65,13 @@ def run_cached_outputs(task: Task, shares: Sequence[Any] | None) -> Outcome:
 
     def forward(number: int, has_gradients: bool, run_unit: RunUnit, is_last: bool) -> Roots:
         first = recordings[0] if recordings else None
-        recorder = Recorder(
+        recorder = _Recorder(
             workload, splits, context.replica * count + number, among_slices, task.seed, first
         )
         if has_gradients:
             outcome.taken.append(_taken(task, recorder))
         recording = recorder.finish(task.on_device(batch, is_shared=False), run_unit)
+        outcome.refusal = outcome.refusal or recorder.refusal
         if is_last and not has_gradients:
             recordings.append(recording)
         found = gradients.pop(number) if is_last and has_gradients else {}
