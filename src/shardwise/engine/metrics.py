@@ -14,6 +14,7 @@ from shardwise.analysis.loss_terms import LossNormalization
 from shardwise.analysis.slice_check import are_proportional
 from shardwise.data.tree import map_tensors, tensors_in
 from shardwise.model.watch import Site
+from shardwise.model.workload import Summed
 from shardwise.parallel.routes.task import SliceLoss
 from shardwise.spec.profile import Mixing
 
@@ -69,7 +70,9 @@ class LossTotals:
         if count:
             totals.loss, totals.count = loss if normalization.by == "sum" else loss * count, count
         for name, value in slice_loss.metrics.items():
-            if items := float(slice_loss.metric_counts.get(name, count)):
+            if isinstance(name, Summed):
+                totals.metrics[name] = float(value), 1.0
+            elif items := float(slice_loss.metric_counts.get(name, count)):
                 totals.metrics[name] = float(value) * items, items
         return totals
 
@@ -101,7 +104,10 @@ class LossTotals:
         return self.loss / self.count if self.count else nan
 
     def mean_metrics(self) -> dict[str, float]:
-        return {name: weighted / count for name, (weighted, count) in self.metrics.items()}
+        return {
+            name: weighted if isinstance(name, Summed) else weighted / count
+            for name, (weighted, count) in self.metrics.items()
+        }
 
     def _conflict(self, other: "LossTotals") -> Mixing | None:
         for site, outcome in other.branches.items():

@@ -198,13 +198,14 @@ def _stack(frame: FrameType | None) -> tuple[Any, ...] | None:
 
 
 def _classify(frame: FrameType) -> tuple[Any, CodeType]:
+    """An integration's module that sets `PART_OF_THE_LOSS` counts as the user's."""
     code, module = frame.f_code, frame.f_globals.get("__name__") or ""
     kind: Any = module, Path(code.co_filename).name
     if module.partition(".")[0] in ("torch", "contextlib") or code.co_name.startswith("__torch_"):
         kind = _TORCH
     elif module.startswith("shardwise.distributed."):  # A backend may be written in Python.
         kind = _COLLECTIVE
-    elif module.startswith("shardwise."):
+    elif module.startswith("shardwise.") and not frame.f_globals.get("PART_OF_THE_LOSS"):
         kind = _OURS
     _kinds[id(code)] = kind, code
     return kind, code

@@ -29,6 +29,10 @@ Loss = Callable[[Any, Any], Any]
 Count = Callable[[Any], Any] | Literal["rows"] | None
 
 
+class Summed(str):
+    """The name of a metric that is added up over a batch's slices, where the others are averaged."""
+
+
 class _MergedUnit(nn.Module):
     """The loss with its model, as a single unit."""
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise._torch_compat import own_buffers
 from shardwise.model.rerun import statistics_kept
+from shardwise.model.workload import Summed
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.pipeline.executor import Forward, Roots
 from shardwise.parallel.routes.replicas import ReplicaExchange, divided
@@ -129,5 +130,7 @@ def _taken(task: Task, splitter: Splitter) -> Taken:
 def _roots(task: Task, result: tuple[Tensor, dict[str, Tensor]], outcome: Outcome) -> Roots:
     """Every replica has the whole batch's loss, and counts for one."""
     loss, metrics = gathered(result)
+    if task.model.context.replica:
+        metrics = {name: value for name, value in metrics.items() if not isinstance(name, Summed)}
     outcome.losses.append(SliceLoss(loss.detach(), metrics, 1.0))
     return Roots([loss], [torch.full_like(loss, task.factor)])
