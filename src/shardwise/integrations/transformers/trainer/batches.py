@@ -1,0 +1,135 @@
+"""The host's global batches, which remember their examples so that the engine can collate each slice anew."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from shardwise._torch_compat import version
+from shardwise.data.batch import batch_bytes
+from shardwise.data.rng_state import RNGState
+from shardwise.data.tree import leaves, tensors_in
+from shardwise.data.uncollated import Uncollated, own_generators, size_of
+
+_PEEKED_ROWS = 256
+_PEEKED_BATCHES = 32
+
+
+class GlobalBatch(dict[str, Any]):
+    """The collated fields. The host's loop counts tokens in them, and a subclass may change them."""
+
+    collated: Any = None
+    """What the collator returned."""
+    rows: list[Any] | None = None
+    """None if collating them again would give other values."""
+    collate: Any = None
+    _seal: list[tuple[Any, Any]] | None = None
+
+    def seal(self, collate: Callable[[list[Any]], Any]) -> None:
+        self.collate, self._seal = collate, self._contents()
+
+    @property
+    def is_sealed(self) -> bool:
+        """Nothing has changed it since `seal`."""
+        seal, now = self._seal, self._contents()
+        if seal is None or len(seal) != len(now) or list(self) != list(self.collated):
+            return False
+        return all(old is new and was == at for (old, was), (new, at) in zip(seal, now, strict=True))
+
+    @property
+    def gains_by_splitting_first(self) -> bool:
+        """Slices that are collated apart have less padding, or the batch cannot be sliced at all."""
+        if self.rows is None:
+            return False
+        return len(set(map(size_of, self.rows))) > 1 or not has_row_for_each(self, len(self.rows))
+
+    def _contents(self) -> list[tuple[Any, Any]]:
+        return [(x, isinstance(x, Tensor) and not x.is_inference() and version(x)) for x in leaves(dict(self))]
+
+
+class KeepingRows:
+    """Stands for a loader's collate function, also in its workers."""
+
+    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+        self.collate = collate
+
+    def __call__(self, rows: Any) -> Any:
+        if not isinstance(rows, list):
+            return self.collate(rows)
+        copies, before = Uncollated(rows, list).collated(), RNGState()  # A collator may change its rows.
+        collated = self.collate(rows)
+        if not isinstance(collated, Mapping):
+            return collated
+        batch = GlobalBatch(collated)
+        batch.collated = collated
+        batch.rows = copies if before.equals(RNGState()) and not own_generators(self.collate) else None
+        return batch
+
+
+def keep_rows(loader: Any) -> Any:
+    """Makes one of the host's loaders give `GlobalBatch`es, on the CPU, alike on every rank."""
+    base = _base(loader)
+    if isinstance(base, DataLoader) and not isinstance(base.collate_fn, KeepingRows):
+        base.collate_fn, base.pin_memory = KeepingRows(base.collate_fn), False  # The engine pins its slices.
+        if isinstance(base.worker_init_fn, partial) and "rank" in base.worker_init_fn.keywords:
+            base.worker_init_fn = partial(base.worker_init_fn, rank=0)
+        if base is not loader:
+            loader.device = None
+    return loader
+
+
+def sealed(batch: Any, loader: Any) -> Any:
+    """Notes what a batch is like as it comes from this loader."""
+    if isinstance(batch, GlobalBatch):
+        batch.seal(loader.collate_fn.collate)
+    return batch
+
+
+def is_as_loaded(batch: Any) -> bool:
+    return isinstance(batch, GlobalBatch) and batch.is_sealed
+
+
+def for_engine(batch: Any, *, splits_first: bool) -> Any:
+    if not is_as_loaded(batch):
+        return dict(batch) if isinstance(batch, GlobalBatch) else batch
+    return Uncollated(batch.rows, batch.collate) if splits_first and batch.rows is not None else batch.collated
+
+
+def first_batches(loader: Any) -> Iterator[Any]:
+    """A sample of the data. It goes past accelerate, which would take this loader for the active one."""
+    rows = 0
+    for number, batch in enumerate(_base(loader), 1):
+        yield sealed(batch, loader)
+        rows += max((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), default=1)
+        if rows >= _PEEKED_ROWS or number == _PEEKED_BATCHES:
+            return
+
+
+def largest_batch(batches: list[Any]) -> Any:
+    """The one to plan for: the longest examples that can go together, or else the largest batch."""
+    largest = max(batches, key=batch_bytes)
+    if not all(is_as_loaded(each) and each.rows for each in batches):
+        return largest
+    alike = [each for each in batches if _kind(each) == _kind(largest)]
+    rows = sorted((row for each in alike for row in each.rows), key=size_of, reverse=True)
+    # The shortest stays, so that set-up sees padding.
+    longest = [*rows[: max(len(each.rows) for each in alike) - 1], rows[-1]] if len(largest.rows) > 1 else rows[:1]
+    batch = KeepingRows(largest.collate)(Uncollated(longest, list).collated())
+    batch.seal(largest.collate)
+    return batch
+
+
+def has_row_for_each(batch: Any, examples: int) -> bool:
+    """False for examples that are packed end to end, or stacked as chosen above rejected."""
+    return all(len(tensor) == examples for tensor in tensors_in(batch) if tensor.ndim)
+
+
+def _kind(batch: GlobalBatch) -> dict[str, str | None]:
+    """Batches from several data sets differ in their fields, or name their set."""
+    return {key: value if isinstance(value, str) else None for key, value in batch.items()}
+
+
+def _base(loader: Any) -> Any:
+    return getattr(loader, "base_dataloader", loader)

@@ -1,0 +1,104 @@
+"""`Evaluation`: the host's `prediction_step` for a global batch, with the rows spread over the ranks."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.trainer_pt_utils import nested_concat
+
+from shardwise.data.batch import to_device
+from shardwise.data.tree import map_tensors, tensors_in
+from shardwise.data.uncollated import Uncollated
+from shardwise.distributed.world import world
+from shardwise.integrations.transformers.trainer.batches import for_engine, has_row_for_each, sealed
+from shardwise.integrations.transformers.trainer.lifecycle import Lifecycle
+from shardwise.integrations.transformers.trainer.modules import host_model
+from shardwise.trainer import Trainer
+
+Prediction = tuple[Any, Any, Any]
+"""The loss, the logits and the labels. Any may be None."""
+_IGNORED = -100
+
+
+class _Packet:
+    """A slice's prediction on its way to the other ranks. The engine does not look inside."""
+
+    def __init__(self, prediction: Prediction, metrics: dict[str, Any]) -> None:
+        self.prediction = map_tensors(lambda tensor: tensor.to("cpu", copy=True), prediction)
+        self.metrics = {name: float(value) for name, value in metrics.items()}
+
+
+class Evaluation:
+    """One pass over a loader. The loss takes a forward of its own, in which the engine weights the slices."""
+
+    def __init__(self, host: Any, lifecycle: Lifecycle, trainer: Trainer, loader: Any, *, whole: bool) -> None:
+        """With `whole`, the host's step may compute any loss, so one rank runs it on the whole batch."""
+        self._host, self._lifecycle, self._trainer, self._loader = host, lifecycle, trainer, loader
+        self._whole = whole
+        self._step, self._preprocess = host.prediction_step, host.preprocess_logits_for_metrics
+        self._has_loss = False
+
+    def __call__(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> Prediction:
+        batch, device = sealed(inputs, self._loader), world().device
+        if prediction_loss_only and self._has_loss:
+            return self._loss(batch), None, None
+        step = partial(self._step, prediction_loss_only=prediction_loss_only, ignore_keys=ignore_keys)
+        packets = self._predict(batch, step, whole=self._whole)
+        loss = packets[0].prediction[0]
+        if self._whole:
+            self._lifecycle.loss.replay(packets[0].metrics)
+        elif loss is not None:
+            self._has_loss, loss = True, self._loss(batch)
+        logits, labels = (_joined([each.prediction[at] for each in packets]) for at in (1, 2))
+        prediction: Prediction = to_device((loss, logits, labels), device)
+        return prediction
+
+    def _loss(self, batch: Any) -> Tensor:
+        host, loss, device = self._host, self._lifecycle.loss, world().device
+        batch = host._for_compute_loss(batch)
+        with loss.of_batch(host._get_num_items_in_batch([batch], device), batches=1):
+            metrics = self._trainer.evaluate([for_engine(batch, splits_first=self._lifecycle.splits_first)])
+        loss.replay(metrics)
+        return torch.tensor(metrics["loss"], device=device)
+
+    def _predict(self, batch: Any, step: Callable[[Any, Any], Prediction], *, whole: bool) -> list[_Packet]:
+        """It slices the collated batch, so that predictions have the padding of one process."""
+        rows = len(getattr(batch, "rows", None) or next((x for x in tensors_in(batch) if x.ndim), [batch]))
+        batch = for_engine(batch, splits_first=False)
+        rows = 1 if whole or not (has_row_for_each(batch, rows) and hasattr(batch, "items")) else rows
+
+        def collate(indices: list[int]) -> dict[str, Any]:
+            part = batch if len(indices) == rows else _select(batch, indices, rows)
+            return {"inputs": part, "rows": len(indices)}
+
+        def on_slice(model: nn.Module, part: dict[str, Any]) -> list[_Packet | None]:
+            with self._lifecycle.loss.recording() as recorded:
+                loss, logits, labels = step(host_model(model), part["inputs"])
+            if logits is not None and self._preprocess is not None:
+                logits = self._preprocess(logits, labels)
+            return [_Packet((loss, logits, labels), recorded()), *[None] * (part["rows"] - 1)]
+
+        with self._lifecycle.loss.of_batch(None, batches=1):
+            by_row = self._trainer.predict(Uncollated(list(range(rows)), collate), on_slice)
+        return [each for each in by_row if each is not None]
+
+
+def _select(batch: Any, indices: list[int], rows: int) -> dict[str, Any]:
+    def part(value: Any) -> Any:
+        if isinstance(value, list | tuple) and len(value) == rows and not tensors_in(value):
+            return [value[index] for index in indices]
+        return map_tensors(lambda tensor: tensor[indices] if tensor.ndim else tensor, value)
+
+    return {key: part(value) for key, value in batch.items()}
+
+
+def _joined(parts: list[Any]) -> Any:
+    if parts[0] is None:
+        return None
+    # An autocast layer gives 16 bits, where accelerate hands on 32.
+    parts = map_tensors(lambda x: x.float() if x.dtype in (torch.bfloat16, torch.float16) else x, parts)
+    return reduce(partial(nested_concat, padding_index=_IGNORED), parts)
