@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from shardwise._torch_compat import BatchNorm, functions_intercepted
+from shardwise._torch_compat import BatchNorm, function_arguments_replaced
 from shardwise.analysis.rows.custom_backward import run_checked
 from shardwise.analysis.rows.functions import Functions
 from shardwise.analysis.rows.labels import in_order
@@ -17,6 +17,7 @@ from shardwise.analysis.rows.operators import Operators
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.data.tree import tensors_in
 from shardwise.integrations.transformers.models import routes_tokens
+from shardwise.integrations.trl import fused_head_tokens
 from shardwise.model.intercept import intercepted
 from shardwise.model.patching import wrap_forward
 from shardwise.model.rng import seed_everything
@@ -64,7 +65,7 @@ class Follower:
                     if routes_tokens(module) or isinstance(module, BatchNorm):
                         run = _run_norm if isinstance(module, BatchNorm) else _run_experts
                         wrap_forward(stack, module, partial(run, watch), force=True)
-                stack.enter_context(functions_intercepted(partial(run_checked, watch)))
+                stack.enter_context(function_arguments_replaced(partial(_run_function, watch)))
                 stack.enter_context(watch.operators)
             seed_everything(self.workload.device, self.path.seed)
             watch.parameters = self.workload.names_by_id
@@ -108,6 +109,14 @@ def survivors(functions: Functions, expected: Sequence[Tensor]) -> list[Any]:
         if find():
             gc.collect(generation)
     return find()
+
+
+def _run_function(functions: Functions, apply: Any, args: Any, kwargs: Any) -> Any:
+    """A call of an `autograd.Function`."""
+    run = partial(apply, *args, **kwargs)
+    if tokens := fused_head_tokens(apply.__self__, args):
+        return functions.opaque(run, [(tensor, 0) for tensor in tokens], [0] * len(args))
+    return run_checked(functions, run, (args, kwargs))
 
 
 def _run_norm(functions: Functions, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Any
 
-__all__ = ["with_shardwise"]  # noqa: F822
+__all__ = ["with_shardwise"]
 
 
 def __getattr__(name: str) -> Any:

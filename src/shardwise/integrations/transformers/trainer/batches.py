@@ -46,7 +46,9 @@ class GlobalBatch(dict[str, Any]):
         return len(set(map(size_of, self.rows))) > 1 or not has_row_for_each(self, len(self.rows))
 
     def _contents(self) -> list[tuple[Any, Any]]:
-        return [(x, isinstance(x, Tensor) and not x.is_inference() and version(x)) for x in leaves(dict(self))]
+        return [
+            (x, isinstance(x, Tensor) and not x.is_inference() and version(x)) for x in leaves(dict(self))
+        ]
 
 
 class KeepingRows:
@@ -94,7 +96,9 @@ def is_as_loaded(batch: Any) -> bool:
 def for_engine(batch: Any, *, splits_first: bool) -> Any:
     if not is_as_loaded(batch):
         return dict(batch) if isinstance(batch, GlobalBatch) else batch
-    return Uncollated(batch.rows, batch.collate) if splits_first and batch.rows is not None else batch.collated
+    return (
+        Uncollated(batch.rows, batch.collate) if splits_first and batch.rows is not None else batch.collated
+    )
 
 
 def first_batches(loader: Any) -> Iterator[Any]:
@@ -115,7 +119,9 @@ def largest_batch(batches: list[Any]) -> Any:
     alike = [each for each in batches if _kind(each) == _kind(largest)]
     rows = sorted((row for each in alike for row in each.rows), key=size_of, reverse=True)
     # The shortest stays, so that set-up sees padding.
-    longest = [*rows[: max(len(each.rows) for each in alike) - 1], rows[-1]] if len(largest.rows) > 1 else rows[:1]
+    longest = (
+        [*rows[: max(len(each.rows) for each in alike) - 1], rows[-1]] if len(largest.rows) > 1 else rows[:1]
+    )
     batch = KeepingRows(largest.collate)(Uncollated(longest, list).collated())
     batch.seal(largest.collate)
     return batch

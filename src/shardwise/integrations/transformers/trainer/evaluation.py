@@ -33,7 +33,9 @@ class _Packet:
 class Evaluation:
     """One pass over a loader. The loss takes a forward of its own, in which the engine weights the slices."""
 
-    def __init__(self, host: Any, lifecycle: Lifecycle, trainer: Trainer, loader: Any, *, whole: bool) -> None:
+    def __init__(
+        self, host: Any, lifecycle: Lifecycle, trainer: Trainer, loader: Any, *, whole: bool
+    ) -> None:
         """With `whole`, the host's step may compute any loss, so one rank runs it on the whole batch."""
         self._host, self._lifecycle, self._trainer, self._loader = host, lifecycle, trainer, loader
         self._whole = whole

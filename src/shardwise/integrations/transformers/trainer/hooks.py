@@ -174,7 +174,9 @@ class Inner(transformers.Trainer):  # type: ignore[misc]
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         batch = self._for_compute_loss(inputs)
-        loss: Tensor = self._step.backward(batch, num_items_in_batch, may_update=not self._events.precede_update)
+        loss: Tensor = self._step.backward(
+            batch, num_items_in_batch, may_update=not self._events.precede_update
+        )
         every = self.args.torch_empty_cache_steps
         if every is not None and self.state.global_step % every == 0:
             torch.cuda.empty_cache()

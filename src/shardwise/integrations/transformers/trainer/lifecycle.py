@@ -51,7 +51,9 @@ class Lifecycle:
     def lacks_values(self) -> bool:
         """The model's parameters are empty, or still to be read from `init_from`."""
         awaits_files = self._options.init_from is not None
-        return not self._has_values and (awaits_files or any(x.is_meta for x in self._host.model.parameters()))
+        return not self._has_values and (
+            awaits_files or any(x.is_meta for x in self._host.model.parameters())
+        )
 
     @property
     def is_plain(self) -> bool:

@@ -1,0 +1,64 @@
+"""Each host trains, logs and evaluates as its stock class does in one process with the global batch."""
+
+from unittest import mock
+
+import pytest
+
+from tests.integrations.hosts import stock, trained
+from tests.rank_pool import ON_GPU
+
+PIPELINE = "pp=2,microbatches=2"
+LAYOUTS = ["dp=2", "fsdp=2", "tp=2", PIPELINE, "auto"]
+ONE_EPOCH = {"gradient_accumulation_steps": 2, "max_steps": 3, "eval_steps": 3}
+"""Its second update has a single, short batch."""
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("job", ["causal", "sft", "sft-padding-free", "dpo", "sentences"])
+def test_a_run_matches_the_stock_trainer(ranks, tmp_path, job, layout):
+    for outcome in ranks(2, trained, job, tmp_path, {"layout": layout}):
+        outcome.check(stock(job))
+        assert outcome.route == "slices" or job == "sentences"
+
+
+@pytest.mark.sweep(every=4)
+@pytest.mark.parametrize(
+    ("job", "layout"),
+    [
+        ("classifier", "dp=2"),
+        ("causal", "fsdp=2"),
+        ("masked", PIPELINE),
+        ("sft-padding-free", "dp=2,microbatches=2"),
+        ("sft-lora", "fsdp=2"),
+        ("dpo", "dp=2"),
+        ("dpo-lora", "dp=2"),
+        ("dpo-precomputed", PIPELINE),
+        ("sentences", "dp=2"),
+        ("sentences-softmax", "fsdp=2"),
+    ],
+)
+def test_accumulation_means_what_it_does_in_the_stock_trainer(ranks, tmp_path, job, layout):
+    for outcome in ranks(2, trained, job, tmp_path, {"layout": layout}, **ONE_EPOCH):
+        outcome.check(stock(job, **ONE_EPOCH))
+        assert outcome.route == "slices" or job.startswith("sentences")
+
+
+@pytest.mark.corner
+def test_the_head_that_trl_runs_with_triton_keeps_the_fast_route(ranks, tmp_path):
+    def run():
+        # With Triton, TRL hands its head only the tokens that have a label.
+        with mock.patch("trl.trainer.utils._use_triton", return_value=True):
+            return trained("sft", tmp_path, {"layout": PIPELINE})
+
+    outcome = ranks(2, run)[0]
+    outcome.check(stock("sft"))
+    assert outcome.route == "slices"
+
+
+@pytest.mark.corner
+def test_bf16_and_checkpointing_are_taken_from_the_arguments(ranks, tmp_path):
+    settings = {"bf16": True, "gradient_checkpointing": True, "max_steps": 2}
+    outcome = ranks(2, trained, "causal", tmp_path, {"layout": "fsdp=2"}, use_cpu=not ON_GPU, **settings)[0]
+    outcome.check(stock("causal", **settings), rel=5e-2)
+    assert outcome.logs[0]["loss"] != pytest.approx(stock("causal").logs[0]["loss"], rel=1e-5)
