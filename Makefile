@@ -58,6 +58,7 @@ wheel:
 bench: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/peers.py $(OPTIONS)
+	$(BIN)/python benchmarks/transformers_trainer.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

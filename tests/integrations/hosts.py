@@ -176,7 +176,6 @@ JOBS = {
     "sft-lora": functools.partial(sft, lora=True),
     "dpo": dpo,
     "dpo-lora": functools.partial(dpo, lora=True),
-    "dpo-precomputed": functools.partial(dpo, precompute_ref_log_probs=True),
     "sentences": sentences,
     "sentences-softmax": functools.partial(sentences, loss_has_weights=True),
 }

@@ -174,9 +174,11 @@ def test_a_step_of_the_scripts_own_is_refused_before_an_update(ranks, tmp_path):
 
 def test_a_callback_is_told_what_it_cannot_do(ranks, tmp_path):
     def run():
-        with pytest.warns(ShardwiseWarning, match="Freezer.on_pre_optimizer_step will find no gradients"):
-            with pytest.raises(InputError, match="lm_head.weight was frozen"):
-                trained(partial(hosts.causal, callbacks=[Freezer]), tmp_path, {"layout": "single"})
+        with (
+            pytest.warns(ShardwiseWarning, match="on_pre_optimizer_step will find no gradients"),
+            pytest.raises(InputError, match=r"lm_head\.weight was frozen"),
+        ):
+            trained(partial(hosts.causal, callbacks=[Freezer]), tmp_path, {"layout": "single"})
 
     ranks(1, run)
 

@@ -247,7 +247,7 @@ def _masked_scatter(given: dict[str, Any], out: Tensor, read: Read) -> Array | N
     if varying_dims(labels) != [0] or varying_dims(source) != [0]:
         return None
     taken = _on_host(given["mask"].expand(out.shape).reshape(len(out), -1).sum(1))
-    size = given["source"][0].numel()
+    size, source = given["source"][0].numel(), source & ~SELECTED  # A mask may have picked them before.
     is_aligned = not (taken % size).any()
     return (
         labels

@@ -58,9 +58,11 @@ def check_arguments(args: Any, options: Options) -> None:
             "torch_compile_backend or torch_compile_mode",
             "each block is compiled with torch's defaults. Give only torch_compile=True",
         )
-    if options.precision is not None and not options.precision.startswith(args.mixed_precision):
-        if args.mixed_precision != "no":
-            raise _refusal(args.mixed_precision, f"it was given precision={options.precision!r}. Keep one")
+    mixed = args.mixed_precision
+    if mixed != "no" and options.precision is not None and not options.precision.startswith(mixed):
+        raise _refusal(
+            mixed, f"it was given precision={options.precision!r}. Set {mixed}=False, or drop that"
+        )
 
 
 def check_host(host: Any) -> None:

@@ -11,7 +11,7 @@ from shardwise._torch_compat import version
 from shardwise.data.batch import batch_bytes
 from shardwise.data.rng_state import RNGState
 from shardwise.data.tree import leaves, tensors_in
-from shardwise.data.uncollated import Uncollated, own_generators, size_of
+from shardwise.data.uncollated import Uncollated, copied, own_generators, size_of
 
 _PEEKED_ROWS = 256
 _PEEKED_BATCHES = 32
@@ -60,13 +60,13 @@ class KeepingRows:
     def __call__(self, rows: Any) -> Any:
         if not isinstance(rows, list):
             return self.collate(rows)
-        copies, before = Uncollated(rows, list).collated(), RNGState()  # A collator may change its rows.
+        copies, before = copied(rows), RNGState()  # A collator may change its rows.
         collated = self.collate(rows)
         if not isinstance(collated, Mapping):
             return collated
         batch = GlobalBatch(collated)
         batch.collated = collated
-        batch.rows = copies if before.equals(RNGState()) and not own_generators(self.collate) else None
+        batch.rows = copies if before == RNGState() and not own_generators(self.collate) else None
         return batch
 
 
@@ -122,7 +122,7 @@ def largest_batch(batches: list[Any]) -> Any:
     longest = (
         [*rows[: max(len(each.rows) for each in alike) - 1], rows[-1]] if len(largest.rows) > 1 else rows[:1]
     )
-    batch = KeepingRows(largest.collate)(Uncollated(longest, list).collated())
+    batch = KeepingRows(largest.collate)(copied(longest))
     batch.seal(largest.collate)
     return batch
 

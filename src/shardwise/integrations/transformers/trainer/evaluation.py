@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.trainer_pt_utils import nested_concat
 
 from shardwise.data.batch import to_device
-from shardwise.data.tree import map_tensors, tensors_in
+from shardwise.data.tree import map_tensors, rebuilt, tensors_in
 from shardwise.data.uncollated import Uncollated
 from shardwise.distributed.world import world
 from shardwise.integrations.transformers.trainer.batches import for_engine, has_row_for_each, sealed
@@ -20,6 +20,7 @@ from shardwise.trainer import Trainer
 Prediction = tuple[Any, Any, Any]
 """The loss, the logits and the labels. Any may be None."""
 _IGNORED = -100
+_INDICES = "indices in the global batch"
 
 
 class _Packet:
@@ -68,25 +69,27 @@ class Evaluation:
         return torch.tensor(metrics["loss"], device=device)
 
     def _predict(self, batch: Any, step: Callable[[Any, Any], Prediction], *, whole: bool) -> list[_Packet]:
-        """It slices the collated batch, so that predictions have the padding of one process."""
+        """The engine deals only the rows' indices, so that predictions keep the whole batch's padding."""
         rows = len(getattr(batch, "rows", None) or next((x for x in tensors_in(batch) if x.ndim), [batch]))
         batch = for_engine(batch, splits_first=False)
         rows = 1 if whole or not (has_row_for_each(batch, rows) and hasattr(batch, "items")) else rows
 
-        def collate(indices: list[int]) -> dict[str, Any]:
-            part = batch if len(indices) == rows else _select(batch, indices, rows)
-            return {"inputs": part, "rows": len(indices)}
-
-        def on_slice(model: nn.Module, part: dict[str, Any]) -> list[_Packet | None]:
+        def on_slice(model: nn.Module, part: dict[str, Tensor]) -> list[_Packet | None]:
+            indices = part[_INDICES].tolist()
+            inputs = rebuilt(batch) if len(indices) == rows else _select(batch, indices, rows)
             with self._lifecycle.loss.recording() as recorded:
-                loss, logits, labels = step(host_model(model), part["inputs"])
+                loss, logits, labels = step(host_model(model), inputs)
             if logits is not None and self._preprocess is not None:
                 logits = self._preprocess(logits, labels)
-            return [_Packet((loss, logits, labels), recorded()), *[None] * (part["rows"] - 1)]
+            return [_Packet((loss, logits, labels), recorded()), *[None] * (len(indices) - 1)]
 
         with self._lifecycle.loss.of_batch(None, batches=1):
-            by_row = self._trainer.predict(Uncollated(list(range(rows)), collate), on_slice)
+            by_row = self._trainer.predict(Uncollated(list(range(rows)), _numbered), on_slice)
         return [each for each in by_row if each is not None]
+
+
+def _numbered(indices: list[int]) -> dict[str, Tensor]:
+    return {_INDICES: torch.tensor(indices)}
 
 
 def _select(batch: Any, indices: list[int], rows: int) -> dict[str, Any]:

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from shardwise.errors import InputError
+
 
 class _WithLossWeights(nn.ModuleDict):
     """The host's model, and the other modules that its optimizer updates."""
@@ -30,6 +32,11 @@ def engine_modules(host: Any, optimizer: Any) -> tuple[nn.Module, list[nn.Module
     optimized = {x for group in optimizer.param_groups for x in group["params"]} - own
     others = dict(_apart(held_modules(host), own))
     trained = {name.replace(".", "_"): x for name, x in others.items() if optimized & set(x.parameters())}
+    if trained and host.args.max_grad_norm > 0:
+        raise InputError(
+            f"{next(iter(trained))} has trained weights outside the model. The stock trainer clips only the "
+            "model's gradients, and shardwise clips all together. Set max_grad_norm=0."
+        )
     # The engine keeps these in eval mode, which TRL's reference model is meant to be in.
     frozen = [x for name, x in others.items() if name == "ref_model" or not x.training]
     model = _WithLossWeights({"model": host.model, **trained}) if trained else host.model

@@ -60,7 +60,7 @@ def as_one_process(host: Any) -> Iterator[None]:
 
 
 class HostOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
-    """What the host's loop steps. `update` has the engine step the optimizer, and tells if fp16 overflowed."""
+    """What the host's loop steps. `update` makes the engine's update, and tells if fp16 overflowed."""
 
     def __init__(self, optimizer: Optimizer, update: Callable[[], bool]) -> None:
         super().__init__(optimizer, device_placement=False)

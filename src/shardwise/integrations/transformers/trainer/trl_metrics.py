@@ -69,7 +69,7 @@ class _Quotient(_StandIn):
 
 
 def record(undo: ExitStack, host: Any) -> Callable[[], dict[str, Any]]:
-    """Until `undo` is closed, the host's metrics are kept from it. The function gives them, for the engine."""
+    """Until `undo` is closed, the host's metrics are kept from it. The function gives them."""
     if not isinstance(getattr(host, "_metrics", None), dict):
         return dict
     by_mode: dict[str, dict[str, list[Any]]] = defaultdict(partial(defaultdict, list))
