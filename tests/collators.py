@@ -66,6 +66,12 @@ def packed(rows):
     return {"tokens": tokens, "positions": positions, "labels": tokens - 1, "ends": lengths.cumsum(0)}
 
 
+def packed_to_a_multiple(rows):
+    batch = packed(rows)
+    missing = -batch.pop("ends")[-1] % 40
+    return {name: F.pad(x, (0, missing), value=-100 * (name == "labels")) for name, x in batch.items()}
+
+
 def pairs(rows):
     return padded([{"tokens": row[side]} for side in ("tokens", "other") for row in rows])
 
@@ -133,6 +139,7 @@ SPLIT = {
     "padded": Kind(padded, token_loss),
     "padded on the left": Kind(partial(padded, side="left"), token_loss),
     "packed": Kind(packed, token_loss),
+    "packed to a multiple": Kind(packed_to_a_multiple, token_loss),
     "pairs": Kind(pairs, preference_loss),
     "time first": Kind(time_first, time_first_loss),
 }

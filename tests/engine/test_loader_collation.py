@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import IterableDataset, get_worker_info
 
 import shardwise
@@ -42,8 +43,8 @@ class Stream(IterableDataset):
         return iter(copy.deepcopy(self.rows))
 
 
-def check_epoch(build, loss, layout):
-    model = Model()
+def check_epoch(build, loss, layout, build_model=Model):
+    model = build_model()
     plain = plain_copy(model)
     optimizer, start, loader = sgd(plain), weights_of(plain), build()
     expected = [plain_step(plain, optimizer, loss, batch, None)[0] for batch in build()]
@@ -52,12 +53,14 @@ def check_epoch(build, loss, layout):
             expected, 2e-5
         )
         assert_same_update(trainer.state_dict(), weights_of(plain), start, 1e-4)
-        first = loss(plain, to_device(build().example(), shardwise.device())).item()
+        first = loss(plain.eval(), to_device(build().example(), shardwise.device())).item()
         assert trainer.evaluate([next(trainer.batches(build()))])["loss"] == pytest.approx(first, 2e-5)
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("layout", ["dp=2,microbatches=2", "fsdp=2", "tp=2", "pp=2,microbatches=2"])
+@pytest.mark.parametrize(
+    "layout", ["dp=2,microbatches=2", "fsdp=2", "tp=2", "pp=2,microbatches=2", "single,microbatches=2"]
+)
 @pytest.mark.parametrize("name", ["padded", "packed", "pairs", "torch's mixup", "mean over padding"])
 def test_an_epoch_is_that_of_one_process(ranks, name, layout):
     rows, (collate, loss, _) = examples(15), KINDS[name]
@@ -122,7 +125,7 @@ def test_replicas_get_equal_tokens_and_read_each_row_once_and_predictions_keep_t
         model, dataset, loss = Model(), Decoded(rows), token_loss
         loader = shardwise.Loader(dataset, 8, collate_fn=collate, lengths=range(2, 10))
         loader = loader if knows_lengths == "given" else shardwise.Loader(rows, 8, collate_fn=collate)
-        expected = pooled(model, padded(copy.deepcopy(rows))).detach()
+        expected = pooled(model, padded(copy.deepcopy(rows))).detach().cpu()
         plan = with_equal_shares(model, loss, loader)
         with shardwise.Trainer(model, sgd(model), loss, loader, layout=plan) as trainer:
             torch.testing.assert_close(trainer.predict(next(trainer.batches(loader)), pooled), expected)
@@ -133,6 +136,23 @@ def test_replicas_get_equal_tokens_and_read_each_row_once_and_predictions_keep_t
     tokens, read = zip(*ranks(2, train), strict=True)
     assert tokens == (22, 22)
     assert knows_lengths != "given" or sorted(read[0] + read[1]) == list(range(8))
+
+
+@pytest.mark.parametrize("name", ["graphs", "even batches only"])
+def test_a_collator_whose_batches_cannot_be_regrouped_gives_one_devices_result(ranks, name):
+    def collate(graphs):
+        assert name == "graphs" or len(graphs) % 2 == 0
+        nodes = torch.cat([torch.tensor(graph["tokens"]) for graph in graphs])
+        return {"nodes": nodes, "edges": torch.stack([torch.arange(len(nodes)), nodes % len(nodes)])}
+
+    def loss(model, batch):
+        x, (source, target) = model(batch["nodes"]), batch["edges"]
+        return x.index_add(0, target, x[source]).square().mean()
+
+    def build():
+        return nn.Sequential(nn.Embedding(16, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+
+    ranks(2, check_epoch, partial(shardwise.Loader, examples(10), 6, collate_fn=collate), loss, "dp=2", build)
 
 
 def test_lengths_must_be_those_of_the_data_sets_rows():

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import shardwise
 from shardwise.data.batch import to_device
 from shardwise.data.uncollated import Uncollated
-from shardwise.errors import InputError
+from shardwise.errors import InputError, LayoutError
 from tests.collators import (
     KINDS,
     SPLIT,
@@ -43,7 +43,12 @@ def check_steps(loss, batches, layout, step=shardwise.Trainer.step, model=None):
             assert step(trainer, batch).loss == pytest.approx(expected, rel=2e-5)
         expected = loss(plain, to_device(whole, shardwise.device())).item()
         assert trainer.evaluate([batch])["loss"] == pytest.approx(expected, rel=2e-5)
-        assert_same_update(trainer.state_dict(), weights_of(plain), start, 1e-4)
+        assert_same_update(
+            trainer.state_dict(),
+            weights_of(plain),
+            start,
+            1e-4 if next(model.parameters()).dtype == torch.float32 else 1e-9,
+        )
     return trainer.plan
 
 
@@ -80,9 +85,10 @@ def test_each_microbatch_is_collated_alone_and_the_update_is_the_whole_batchs(ra
 @pytest.mark.parametrize("name", WHOLE)
 def test_a_batch_whose_examples_meet_is_collated_whole(ranks, name, layout):
     def train():
-        run = partial(check_steps, WHOLE[name].loss, batches_of(WHOLE[name].collate), layout)
+        model = Model().double()  # The contrastive loss's steps magnify fp32's rounding.
+        run = partial(check_steps, WHOLE[name].loss, batches_of(WHOLE[name].collate), layout, model=model)
         if name == "attention across a pack" and "microbatches" in layout:
-            with pytest.raises(shardwise.LayoutError, match="packed together"):
+            with pytest.raises(LayoutError, match="packed together"):
                 run()
         else:
             run()

@@ -178,14 +178,17 @@ def _uncollated_formats(example: Uncollated) -> list[BatchFormat]:
     """Its collated batches have fields with rows only if they have one row an example."""
     if not len(example):
         return [BatchFormat()]
-    whole = example.collated()
+    formats = batch_formats(whole := example.collated())
     try:
         collation = Collation.of(example)
         two, three = (example.select([0] * count).collated() for count in (2, 3))
     except Exception as error:
         return [BatchFormat(refusal=f"the collate function fails on fewer examples ({error!r:.200})")]
-    readings = (x for x in batch_formats(whole) if (x.rows_in(two), x.rows_in(three)) == (2, 3))
-    return [replace(next(readings, BatchFormat()), collation=collation)]
+    for reading in formats:
+        if (reading.rows_in(two), reading.rows_in(three)) == (2, 3):
+            return [replace(reading, collation=collation)]
+    is_even = 2 * (formats[0].rows_in(whole) or 0) == len(example) * (formats[0].rows_in(two) or 0)
+    return [BatchFormat(collation=replace(collation, is_opaque=bool(formats[-1].refusal) or not is_even))]
 
 
 def _reading(example: Any, rows: int, given: BatchFormat) -> BatchFormat | None:

@@ -28,6 +28,8 @@ class Collation:
     """The sizes that no example changes. Padding along those dimensions has not been seen."""
     only_row: int | None = None
     """If all examples are the same, their checksum. Those cannot show whether the function mixes them."""
+    is_opaque: bool = False
+    """A collated batch does not have as many rows for each example, as one of graphs or a pack does not."""
 
     @classmethod
     def of(cls, example: Uncollated) -> "Collation":
@@ -52,7 +54,9 @@ class Collation:
 
 
 def is_packed(batch: Uncollated) -> bool:
-    one, many = (fields_in(batch.select([0] * count).collated()) for count in (1, 4))
+    """Many rows are compared with one, since a pack may be padded to a multiple of some length."""
+    largest = varied_rows(batch)[-1]
+    one, many = (fields_in(batch.select([largest] * count).collated()) for count in (1, max(len(batch), 4)))
     return any(is_pack(x) and path in one and x.numel() > one[path].numel() for path, x in many.items())
 
 

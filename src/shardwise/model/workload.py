@@ -153,7 +153,8 @@ class Workload:
 
     def with_format(self, batch_format: BatchFormat) -> Self:
         """An opaque batch has no slices for BatchNorm to go by, so its statistics are the whole batch's."""
-        is_synced = self.sync_batch_norm or batch_format.refusal is not None
+        is_opaque = batch_format.collation.is_opaque if batch_format.collation else batch_format.refusal
+        is_synced = self.sync_batch_norm or bool(is_opaque)
         return replace(self, batch_format=batch_format, sync_batch_norm=is_synced)
 
     def sample(self, rows: int) -> Any:
