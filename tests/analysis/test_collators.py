@@ -49,6 +49,15 @@ def test_a_head_that_starts_at_zero_hides_no_attention_to_padding_or_other_examp
     assert not model.head.weight.any()
 
 
+def test_a_shortest_example_without_targets_hides_no_attention_to_padding():
+    def collate(rows):
+        batch = padded(rows)
+        batch["labels"][:, :3] = -100
+        return batch
+
+    assert "amount of padding" in why_whole(collate, unmasked_loss, rows=examples(16))
+
+
 def test_a_field_that_is_made_from_several_examples_matters_only_if_the_loss_reads_it():
     def loss(model, batch):
         return token_loss(model, batch) * batch["ends"][-1]

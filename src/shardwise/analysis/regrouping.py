@@ -63,5 +63,7 @@ def _contrasts(batch: Uncollated, packs: bool) -> list[tuple[int, int]]:
         short, long = min(size, key=size.__getitem__), max(size, key=size.__getitem__)
         spread = size[long] - size[short]
         if spread and not any(2 * (size[second] - size[first]) >= spread for first, second in pairs):
-            pairs.append((short, long))
+            shorter = sorted((row for row in size if size[row] < size[long]), key=size.__getitem__)
+            # The shortest may have no target that counts.
+            pairs += dict.fromkeys([(short, long), (shorter[len(shorter) // 2], long)])
     return pairs or [(0, len(batch) - 1)] * packs
