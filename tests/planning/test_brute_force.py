@@ -77,12 +77,19 @@ def every_plan(problem):
 @pytest.mark.sweep(every=2)
 @pytest.mark.parametrize(
     ("seed", "where"),
-    [*product([*range(16), 53, 58], [None]), *enumerate(["counts", "outputs", "inside"] * 3)],
+    [
+        *product([*range(16), 53, 58], [None]),
+        *enumerate(["counts", "outputs", "inside"] * 3),
+        *product(range(20, 28), ["script"]),
+    ],
 )
 def test_the_search_finds_the_fastest_that_fits(seed, where):
     generator = random.Random(seed)
     profile = counted(random_layers(generator, generator.randint(3, 5)), generator.randint(2, 6))
-    if where:
+    if where == "script":
+        mixing = Mixing("outputs", "in a script", 1, output_bytes=ByRows(per_row=2**16), in_script=True)
+        profile = replace(profile, mixing=mixing)
+    elif where:
         size, unsplit = ByRows(per_row=2**20), frozenset({1} if where == "inside" else ())
         profile = replace(profile, mixing=Mixing(where, "rows meet", 3, size, unsplit, unsplit, size))
     speeds = [generator.choice((1, 1, 1, 0.5)) for _ in range(generator.randint(2, 4))]

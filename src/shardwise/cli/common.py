@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, cast, get_args
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
 from shardwise.errors import InputError
 from shardwise.spec.precision import PRECISION_CHOICES, Precision
 
-Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A script that builds a Trainer.")]
+Script = Annotated[str, typer.Argument(metavar="SCRIPT", help="A script that uses shardwise.")]
 ScriptArgs = Annotated[list[str] | None, typer.Argument(metavar="[ARGS]...", help="The script's own.")]
 Devices = Annotated[
     int | None,
@@ -28,23 +28,26 @@ Rendezvous = Annotated[
     str | None,
     typer.Option("--rendezvous", metavar="HOST:PORT", help="Host 0's address, and a free port on it."),
 ]
-T = TypeVar("T")
+Model = Annotated[
+    int | None,
+    typer.Option("--model", metavar="N", min=1, help="Of several parallelized models, the Nth."),
+]
 
 PrecisionOption = Annotated[
     str | None, typer.Option("--precision", metavar="P", help=f"{PRECISION_CHOICES}. Overrides the script's.")
 ]
 
 
-def result_of(
-    task: Callable[..., Iterator[T]], script: str | None, args: Sequence[str] = (), **launch: Any
-) -> T:
-    """Runs `task` on the ranks, and returns its result. Exits if they fail, or rank 0 is on another host."""
+def results_of(
+    task: Callable[..., Iterator[Any]] | None, script: str | None, args: Sequence[str] = (), **launch: Any
+) -> list[Any]:
+    """Runs `task` on the ranks, and returns its results. Exits if they fail, or rank 0 is on another host."""
     from shardwise.tools.takeover import take_over
 
     status, results = take_over(task, script, args, **launch)
     if status or not results:
         raise typer.Exit(status)
-    return results[0]
+    return results
 
 
 def read_precision(text: str | None) -> Precision | None:

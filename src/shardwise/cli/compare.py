@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.common import Devices, Script, ScriptArgs, check_outputs
+from shardwise.cli.common import Devices, Model, Script, ScriptArgs, check_outputs
 from shardwise.launch.failures import show_note
 
 
@@ -16,6 +16,7 @@ def command(
     top: Annotated[int, typer.Option(metavar="K", min=1, help="How many of the best layouts to run.")] = 4,
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="Timed steps in each turn.")] = 5,
     repeats: Annotated[int, typer.Option(metavar="N", min=1, help="Turns for each layout.")] = 4,
+    model: Model = None,
     output: Annotated[
         Path | None, typer.Option("-o", "--output", metavar="F", help="Save the winner's plan, for --layout.")
     ] = None,
@@ -27,7 +28,9 @@ def command(
     from shardwise.tools.compare import compare, fastest
     from shardwise.tools.views import print_trials
 
-    status, trials = compare(script, args or [], devices=devices, top=top, steps=steps, repeats=repeats)
+    status, trials = compare(
+        script, args or [], devices=devices, top=top, steps=steps, repeats=repeats, model=model
+    )
     winner = fastest(trials)
     if trials:
         print_trials(trials, winner)

@@ -4,20 +4,22 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from shardwise.cli.common import (
     Devices,
     Layout,
+    Model,
     PrecisionOption,
     ScriptArgs,
     check_outputs,
     read_precision,
-    result_of,
+    results_of,
 )
 from shardwise.errors import InputError
 from shardwise.launch.failures import show_note
@@ -29,12 +31,15 @@ from shardwise.spec.precision import Precision
 from shardwise.spec.profile import Profile
 from shardwise.spec.quantities import parse_bytes
 
+if TYPE_CHECKING:
+    from shardwise.tools.script_profile import ScriptProfile
+
 _HUB = "hf:"
 
 
 def command(
     target: Annotated[
-        str, typer.Argument(metavar="TARGET", help="A script that builds a Trainer, or hf:NAME_OR_FOLDER.")
+        str, typer.Argument(metavar="TARGET", help="A script that uses shardwise, or hf:NAME_OR_FOLDER.")
     ],
     args: ScriptArgs = None,
     cluster: Annotated[
@@ -56,6 +61,7 @@ def command(
     memory_limit: Annotated[
         str | None, typer.Option(metavar="SIZE", help="For each device, such as 20GiB.")
     ] = None,
+    model: Model = None,
     scale: Annotated[bool, typer.Option("--scale", help="Also plan for 1, 2, 4, ... devices.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="F", help="Write the report as one page.")] = None,
@@ -70,6 +76,8 @@ def command(
 
     is_hub = target.startswith(_HUB)
     _check_usage(target, args or [], cluster=cluster, devices=devices, batch_size=batch_size, seq_len=seq_len)
+    if is_hub and model is not None:
+        raise InputError("--model is only for a script that parallelizes several models.")
     check_outputs(output, html, source=target)
     machine = None if cluster is None else read_cluster(cluster, network)
     if cluster is None and network is not None:
@@ -83,28 +91,57 @@ def command(
         profile = _hub_profile(
             target.removeprefix(_HUB), batch_size or 1, seq_len, checked_precision or "fp32"
         )
-        machine = machine or read_cluster(_probe(devices), network)
+        jobs = [(profile, machine or read_cluster(_probe(devices), network), wanted, limit)]
     else:
-        from shardwise.tools.script_profile import profile_script
-
         overrides = {"layout": wanted, "precision": checked_precision, "memory_limit": limit}
-        task = partial(profile_script, measure=machine is None, **overrides)
-        profiled = result_of(task, target, args or [], devices=1 if machine else devices)
-        profile, wanted, limit = profiled.profile, profiled.layout, profiled.memory_limit
-        machine = read_cluster(profiled.cluster, network) if profiled.cluster else machine
-    assert machine is not None
+        launched = 1 if machine else devices
+        found = _script_profiles(target, args or [], model, launched, measure=machine is None, **overrides)
+        if len(found) > 1 and (as_json or html or output):
+            names = ", ".join(f"{number} for {each.profile.model}" for number, each in found.items())
+            raise InputError(f"A plan is for one model, and the script trains several. Add --model: {names}.")
+        jobs = []
+        for number, each in found.items():
+            name = each.profile.model + f" (model {number})" * (len(found) > 1)
+            where = machine or read_cluster(each.cluster or "", network)
+            jobs.append((replace(each.profile, model=name), where, each.layout, each.memory_limit))
 
-    plan = planner.plan(profile, machine, batch_size=batch_size, layout=wanted or "auto", memory_limit=limit)
-    curve = None
-    if scale or (html and plan.fits and plan.devices > 1):
-        curve = scaling.scale(profile, machine, batch_size=batch_size, memory_limit=limit)
-    _write(plan, curve, output, html)
-    _show(plan, curve if scale else None, as_json)
+    fits = True
+    for place, (profile, machine, wanted, limit) in enumerate(jobs):
+        plan = planner.plan(
+            profile, machine, batch_size=batch_size, layout=wanted or "auto", memory_limit=limit
+        )
+        curve, fits = None, fits and plan.fits
+        if scale or (html and plan.fits and plan.devices > 1):
+            curve = scaling.scale(profile, machine, batch_size=batch_size, memory_limit=limit)
+        _write(plan, curve, output, html)
+        if place:
+            typer.echo()
+        _show(plan, curve if scale else None, as_json)
+    if len(jobs) > 1:
+        show_note("each model is planned as if it had the devices, and their memory, to itself")
     if html:
         show_note(f"wrote the report to {html}")
     if output:
         show_note(f"wrote the plan to {output}. Train with it: shardwise run --layout {output} SCRIPT")
-    raise typer.Exit(0 if plan.fits else 1)
+    raise typer.Exit(0 if fits else 1)
+
+
+def _script_profiles(
+    script: str, args: list[str], model: int | None, devices: int | None, **options: Any
+) -> "dict[int, ScriptProfile]":
+    """By the number of each model."""
+    from shardwise.tools.each_model import EachModel, ModelResult
+    from shardwise.tools.script_profile import profile_script
+
+    task = partial(profile_script, **options)
+    results = results_of(task, script, args, loop=EachModel(task, model), devices=devices)
+    if isinstance(results[0], ModelResult):
+        return dict(results)
+    if model not in (None, 1):
+        raise InputError(
+            f"--model {model} is for a script that parallelizes several. This one has a Trainer."
+        )
+    return {1: results[0]}
 
 
 def _hub_profile(name: str, batch_size: int, seq_len: int | None, precision: Precision) -> Profile:
@@ -119,7 +156,8 @@ def _hub_profile(name: str, batch_size: int, seq_len: int | None, precision: Pre
 def _probe(devices: int | None) -> Cluster:
     from shardwise.tools.probe import probe
 
-    return result_of(probe, None, devices=devices)
+    cluster: Cluster = results_of(probe, None, devices=devices)[0]
+    return cluster
 
 
 def _looks_like_a_model(target: str) -> bool:

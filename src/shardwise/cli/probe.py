@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.common import Devices, HostRank, Hosts, Rendezvous, check_outputs, result_of
+from shardwise.cli.common import Devices, HostRank, Hosts, Rendezvous, check_outputs, results_of
 from shardwise.launch.failures import show_note
 
 
@@ -29,7 +29,9 @@ def command(
     from shardwise.report.cluster import print_cluster
     from shardwise.tools.probe import probe
 
-    cluster = result_of(probe, None, devices=devices, hosts=hosts, host_rank=host_rank, rendezvous=rendezvous)
+    (cluster,) = results_of(
+        probe, None, devices=devices, hosts=hosts, host_rank=host_rank, rendezvous=rendezvous
+    )
     if output:
         write_cluster(cluster, output)
     print_cluster(cluster)

@@ -15,6 +15,7 @@ from shardwise.planning.problem import Problem
 from shardwise.spec.batch_route import batch_route, keeps_graphs
 from shardwise.spec.plan import fullest
 from shardwise.spec.precision import POLICIES
+from shardwise.spec.profile import Mixing
 from shardwise.spec.quantities import counted, format_bytes, format_seconds
 from shardwise.spec.rows import split_rows
 
@@ -169,7 +170,10 @@ def notes(problem: Problem, chosen: Priced, others: list[Priced]) -> Iterator[st
     if layout.schedule != "1f1b" and layout.pp == 1:
         yield f"schedule={layout.schedule} has no effect without pp."
     if idle := len(problem.cluster.devices) - layout.devices:
-        yield f"{idle:,} of {len(problem.cluster.devices):,} devices {'is' if idle == 1 else 'are'} idle."
+        if layout.devices == 1 and profile.mixing and profile.mixing.in_script:
+            yield "Every rank runs the script on the whole batch, so one process would be as fast."
+        else:
+            yield f"{idle:,} of {len(problem.cluster.devices):,} devices {'is' if idle == 1 else 'are'} idle."
     yield from _note_on_all_cores(problem, chosen, others)
     yield from problem.cluster.assumptions
 
@@ -182,10 +186,11 @@ def _note_on_route(problem: Problem, chosen: Priced) -> Iterator[str]:
         yield f"Under this layout {mixing.why}, which are those of one slice, not of the whole batch."
     if mixing is None or route == "slices":
         return
+    if mixing.in_script and mixing.where == "outputs":
+        yield from _note_on_loop(problem, chosen, mixing)
+        return
     if route == "counted_slices":
         how = "Each step first runs a forward without gradients, to find each term's count in the batch"
-    elif route == "cached_outputs" and mixing.in_script and keeps_graphs(chosen.layout):
-        how = "Every microbatch keeps its activations until backward"
     elif route == "cached_outputs":
         kept = format_bytes(mixing.output_bytes.at(problem.batch_size))
         how = (
@@ -193,17 +198,37 @@ def _note_on_route(problem: Problem, chosen: Priced) -> Iterator[str]:
             f"outputs ({kept})"
         )
     else:
-        costs = [f"{counted(2 * mixing.exchanges, 'collective')} a step"]
-        if gathered_bytes := mixing.gathered_bytes.at(problem.batch_size):
-            costs.append(f"{format_bytes(gathered_bytes)} gathered")
-        if mixing.unsplit_calls:
-            first = problem.profile.structure.calls[min(mixing.unsplit_calls)].unit
-            more = len(mixing.unsplit_calls) - 1
-            costs.append(f"{first}{f' and {more} more' * (more > 0)} run on all rows by every replica")
-        if mixing.split_fraction is not None:
-            costs.append(f"an estimated {mixing.split_fraction:.0%} of the work is split")
-        how = f"Row-wise modules run on slices, and the rest sees the whole batch ({', '.join(costs)})"
+        how = _whole_batch_costs(problem, mixing)
     yield f"{how}, because {mixing.why}."
+
+
+def _note_on_loop(problem: Problem, chosen: Priced, mixing: Mixing) -> Iterator[str]:
+    """What it costs that the script's loss comes after all the slices' forwards, and before any backward."""
+    layout, lead = chosen.layout, "The script takes its loss on the whole batch's outputs"
+    if batch_route(mixing, layout) == "whole_batch":
+        yield f"{lead}. {_whole_batch_costs(problem, mixing)}."
+    elif not keeps_graphs(layout):
+        other = " schedule=gpipe would keep all their activations instead." * (layout.pp > 1)
+        kept = format_bytes(mixing.output_bytes.at(problem.batch_size))
+        yield f"{lead} ({kept}), so each microbatch runs forward twice: in the call, and in backward.{other}"
+    elif layout.microbatches > 1:
+        yield (
+            f"{lead}, so all {layout.microbatches} microbatches keep their activations until backward. "
+            "schedule=1f1b would run each forward twice instead."
+        )
+
+
+def _whole_batch_costs(problem: Problem, mixing: Mixing) -> str:
+    costs = [f"{counted(2 * mixing.exchanges, 'collective')} a step"]
+    if gathered_bytes := mixing.gathered_bytes.at(problem.batch_size):
+        costs.append(f"{format_bytes(gathered_bytes)} gathered")
+    if mixing.unsplit_calls:
+        first = problem.profile.structure.calls[min(mixing.unsplit_calls)].unit
+        more = len(mixing.unsplit_calls) - 1
+        costs.append(f"{first}{f' and {more} more' * (more > 0)} run on all rows by every replica")
+    if mixing.split_fraction is not None:
+        costs.append(f"an estimated {mixing.split_fraction:.0%} of the work is split")
+    return f"Row-wise modules run on slices, and the rest sees the whole batch ({', '.join(costs)})"
 
 
 def _notes_on_rows(problem: Problem, chosen: Priced) -> Iterator[str]:

@@ -11,6 +11,7 @@ from shardwise.planning.cost.compute import peak_flops
 from shardwise.planning.least_memory import least_memory
 from shardwise.planning.pricing import Priced
 from shardwise.planning.problem import Problem
+from shardwise.planning.trainer_gain import fit_with_trainer
 from shardwise.spec.plan import fullest
 from shardwise.spec.profile import ByRows, PartCost, Profile
 from shardwise.spec.quantities import counted, format_bytes
@@ -45,6 +46,7 @@ def no_fit_error(problem: Problem, fixed: Mapping[str, Any], nearest: Priced) ->
         f"{format_bytes(device.limit_bytes)} "
         f"({', '.join(f'{format_bytes(size)} of {what}' for size, what in parts if size)}). "
         f"It would fit with {', or with '.join(changes)}."
+        + "".join(f" {each}" for each in fit_with_trainer(problem, fixed))
     )
 
 

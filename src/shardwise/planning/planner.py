@@ -17,6 +17,7 @@ from shardwise.planning.pricing import Priced, price
 from shardwise.planning.problem import Candidate, Problem
 from shardwise.planning.rules import refusal
 from shardwise.planning.search import Search
+from shardwise.planning.trainer_gain import note_on_trainer
 from shardwise.spec.cluster import Cluster
 from shardwise.spec.layout import DEGREES, Layout, LayoutRequest, parse_layout
 from shardwise.spec.plan import Plan
@@ -55,17 +56,18 @@ def plan(
     request = read_layout(layout)
     problem = make_problem(profile, read_cluster(cluster, network), batch_size, memory_limit)
     if isinstance(request, Plan):
-        return _explained(problem, _price_given(problem, request))
+        return _explained(problem, _price_given(problem, request), asdict(request.layout))
     fixed = request.fixed
     if why := refusal(problem, fixed):
         raise LayoutError(f"The layout {layout} cannot run: {why}. {_remedy(problem, fixed)}")
     search = Search(problem, fixed)
     if not request.is_auto:
-        return _explained(problem, search.tune(degrees_of(fixed)))
+        return _explained(problem, search.tune(degrees_of(fixed)), fixed)
     search.explore()
     if not search.found()[0].fits:
         raise no_fit_error(problem, fixed, search.found()[0])
-    return best_plan(problem, fixed, search)
+    best = best_plan(problem, fixed, search)
+    return replace(best, notes=(*note_on_trainer(problem, fixed, search.found()), *best.notes))
 
 
 def read_layout(layout: str | os.PathLike[str] | Layout | Plan) -> LayoutRequest | Plan:
@@ -167,12 +169,12 @@ def _difference(problem: Problem, plan: Plan) -> str | None:
     return None if unsafe is None else f"it recomputes {unsafe}, which cannot safely run twice"
 
 
-def _explained(problem: Problem, given: Priced) -> Plan:
+def _explained(problem: Problem, given: Priced, fixed: Mapping[str, Any]) -> Plan:
     """The plan for a layout that the user gave."""
     return replace(
         given.plan_with_timeline(),
         reasons=("This layout was asked for.", *own_figures(problem, given)),
-        notes=tuple(notes(problem, given, [])),
+        notes=(*note_on_trainer(problem, fixed, [given]), *notes(problem, given, [])),
         data_parallel_seconds=data_parallel_seconds(problem),
     )
 

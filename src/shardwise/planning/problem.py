@@ -1,6 +1,8 @@
 """One model on one cluster at one batch size, with the cached cost tables that its layouts share."""
 
+import copy
 from collections import Counter
+from dataclasses import replace
 from functools import cache, cached_property
 from math import ceil
 from typing import NamedTuple
@@ -86,6 +88,15 @@ class Problem:
     def allows_microbatches(self) -> bool:
         has_route = batch_route(self.profile.mixing, Layout(microbatches=2)) is not None
         return has_route and "microbatches" not in self.profile.refusals
+
+    def without_mixing(self) -> "Problem":
+        """The same with a loss whose slices add up, for one whose rows meet only in the model's outputs.
+
+        It shares the cost tables, which do not depend on that.
+        """
+        other = copy.copy(self)
+        other.profile = replace(self.profile, mixing=None)
+        return other
 
     def filled_microbatches(self, rows: int, asked: int) -> int:
         """How many of the `asked` microbatches get any of a replica's `rows`."""

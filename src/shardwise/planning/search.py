@@ -74,12 +74,15 @@ class Search:
             if head.estimate == inf or is_beaten:
                 break
             if not head.is_refined:
-                estimate = min(sweep.best.score for sweep in self._sweeps_of(head.degrees))
-                heapq.heappush(queue, head._replace(estimate=estimate, is_refined=True))
+                heapq.heappush(queue, head._replace(estimate=self.estimate(head.degrees), is_refined=True))
             elif (priced := self.tune(head.degrees)).fits:
                 best = min(best, self._score(priced))
         if best == inf:
             self.tune((smallest or least_memory(problem, self._fixed)).degrees)
+
+    def estimate(self, degrees: Degrees) -> float:
+        """The score of their best sweep, without simulating it."""
+        return min(sweep.best.score for sweep in self._sweeps_of(degrees))
 
     def tune(self, degrees: Degrees) -> Priced:
         """The best way to run these degrees."""

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise._torch_compat import BatchNorm
 from shardwise.analysis.analyse import ModelAnalysis, analyse
 from shardwise.analysis.tensor.find import plan_tensor_parallel
 from shardwise.analysis.update.check import optimizer_refusals
@@ -25,13 +27,17 @@ from shardwise.profiling.segments import Costs, build_profile, count_segments
 from shardwise.profiling.unit_runner import UnitRunner
 from shardwise.profiling.update import OptimizerProfiler
 from shardwise.spec.precision import Precision
-from shardwise.spec.profile import Profile, Segment
+from shardwise.spec.profile import ByRows, Mixing, Profile, Segment
 from shardwise.spec.quantities import format_bytes
 
 _HOST = torch.device("cpu")
 _UNCHECKED = (
     "The model was only counted. A Trainer also follows the rows through the loss, and a loss that mixes "
     "them costs more to split."
+)
+_UNCHECKED_CALL = (
+    "The model was only counted, and is taken to treat each row alone up to its outputs. A run checks that, "
+    "and a model that mixes rows costs more to split."
 )
 
 
@@ -45,6 +51,7 @@ def profile(
     frozen: nn.Module | Sequence[nn.Module] = (),
     count: Count = None,
     compile: bool = False,
+    sync_batch_norm: bool = False,
 ) -> Profile:
     """Counts what a GPU would do in one training step, for `shardwise.plan`.
 
@@ -53,7 +60,15 @@ def profile(
     shape of the example's rows matters. The model, the optimizer and the random state are left as they were.
     """
     workload = Workload.of(
-        model, optimizer, loss, example, device=_HOST, precision=precision, frozen=frozen, count=count
+        model,
+        optimizer,
+        loss,
+        example,
+        device=_HOST,
+        precision=precision,
+        frozen=frozen,
+        count=count,
+        sync_batch_norm=sync_batch_norm,
     )
     with torch.device(_HOST):  # Whatever the script's default device is.
         found = with_first_working_format(workload, batch_formats(example), _counted, _row_counts)
@@ -66,7 +81,7 @@ def _row_counts(workload: Workload) -> tuple[int, ...]:
 
 
 def _counted(workload: Workload) -> Profile:
-    notes = [_UNCHECKED]
+    notes = [_UNCHECKED_CALL if workload.has_loss_in_script else _UNCHECKED]
     try:
         with faked(workload) as fake_workload:
             analysed, tp_plan, segments = _count(fake_workload)
@@ -85,7 +100,32 @@ def _counted(workload: Workload) -> Profile:
         costs = Costs(segments, update.cost(), update.note)
         refusals = optimizer_refusals(workload.optimizer, _HOST)
     analysed = replace(analysed, refusals=analysed.refusals | refusals, notes=(*analysed.notes, *notes))
-    return build_profile(workload, analysed, tp_plan, costs)
+    return replace(build_profile(workload, analysed, tp_plan, costs), mixing=_mixing(workload, analysed))
+
+
+def _mixing(workload: Workload, analysed: ModelAnalysis) -> Mixing | None:
+    """Where rows are known to meet without following them: in synchronised BatchNorm, and in a script."""
+    traced, in_script = analysed.trace, workload.has_loss_in_script
+    assert traced is not None
+    if not workload.has_rows:  # The batch is kept whole.
+        return None
+    calls = [workload.units[call.unit] for call in traced.calls] if workload.sync_batch_norm else []
+    norms = [sum(isinstance(x, BatchNorm) and x.training for x in unit.modules()) for unit in calls]
+    if any(norms):
+        open_calls = frozenset(call for call, count in enumerate(norms) if count)
+        why = "rows meet in synchronised BatchNorm"
+        return Mixing("inside", why, sum(norms) + 1, open_calls=open_calls, in_script=in_script)
+    if not in_script:
+        return None
+    runs_once = analysed.state.carried or analysed.structure.changed_buffers
+    output_bytes = sum(prod(each.shape) * each.dtype.itemsize for each in traced.calls[-1].outputs)
+    return Mixing(
+        where="inside" if runs_once else "outputs",
+        why="the script takes the whole batch's outputs",
+        exchanges=1,
+        output_bytes=ByRows(per_row=output_bytes / traced.rows),
+        in_script=True,
+    )
 
 
 def _count(workload: Workload) -> tuple[ModelAnalysis, TensorParallelPlan, tuple[Segment, ...]]:

@@ -13,20 +13,18 @@ import torch
 
 from shardwise.distributed.ranks import device, is_main
 from shardwise.distributed.world import World, world
-from shardwise.errors import NoFitError, ShardwiseError
+from shardwise.errors import InputError, NoFitError, ShardwiseError
 from shardwise.launch.failures import BAD_INPUT, FAILED, show_note
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.planning import choose_plan
 from shardwise.spec.plan import Plan
 from shardwise.tools.data_parallel import DataParallelLoop
+from shardwise.tools.each_model import EachModel, ModelResult
+from shardwise.tools.loop_timer import SAMPLE_SECONDS, WARM_UP_STEPS, LoopTimer
 from shardwise.tools.paired_rounds import Ratio, balanced_orders, median_seconds, paired_ratio
 from shardwise.tools.script_profile import example_batch, workload_of
 from shardwise.tools.takeover import take_over
 from shardwise.trainer import Trainer
-
-_WARM_UP_STEPS = 2
-_SAMPLE_SECONDS = 0.05
-"""Quicker steps are timed several at once."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,14 @@ class TimedPlan:
 
 
 def compare(
-    script: str, args: Sequence[str], *, devices: int | None, top: int, steps: int, repeats: int
+    script: str,
+    args: Sequence[str],
+    *,
+    devices: int | None,
+    top: int,
+    steps: int,
+    repeats: int,
+    model: int | None = None,
 ) -> tuple[int, list[TimedPlan]]:
     """Times the `top` plans. Returns an exit status, and a trial for each.
 
@@ -72,9 +77,17 @@ def compare(
     leave the ranks in any state, so the turns after it run in new processes.
     """
     first_task = partial(_plan_and_try, top=top, steps=steps, repeats=repeats)
-    status, results = take_over(first_task, script, args, devices=devices)
+    planning = EachModel(partial(_candidates, top=top), model)
+    status, results = take_over(first_task, script, args, loop=planning, devices=devices)
     if not results:
         return status, []
+    if isinstance(results[0], ModelResult):
+        launch = partial(take_over, None, script, args, devices=devices)
+        return _compare_loop(results, launch, steps=steps, repeats=repeats)
+    if model not in (None, 1):
+        raise InputError(
+            f"--model {model} is for a script that parallelizes several. This one has a Trainer."
+        )
     candidates, *outcomes = results
     plans, turns = candidates.plans, list[TimedPlan]()
     waiting = _turn_order(plans, repeats)
@@ -101,6 +114,33 @@ def compare(
             if status
             else replace(trial, step_seconds=(outcomes[0],))
         )
+    return (0 if fastest(trials) else FAILED), trials
+
+
+def _compare_loop(
+    models: Sequence[ModelResult], launch: Callable[..., tuple[int, list[Any]]], *, steps: int, repeats: int
+) -> tuple[int, list[TimedPlan]]:
+    """The loop is the script's, so each turn runs it anew. Only the slowest model's layout varies."""
+    number, candidates = max(models, key=lambda each: each.value.plans[0].step_seconds)
+    plans, turns = candidates.plans, list[TimedPlan]()
+    if len(models) > 1:
+        show_note(
+            f"comparing layouts for model {number}, {plans[0].model}. The others keep the script's. Choose "
+            "another with --model. A plan is for one model: give it to that call of parallelize"
+        )
+    for plan in _turn_order(plans, repeats):
+        if any(turn.plan == plan and turn.failure for turn in turns):
+            continue
+        show_note(f"timing {plan.layout}")
+        status, results = launch(loop=LoopTimer(number, plan, steps))
+        if status > BAD_INPUT:
+            return status, []
+        if status or not results:
+            turns.append(TimedPlan(plan, plan.step_seconds, failure=_failure_message([])))
+        else:
+            seconds, is_as_planned = results[0]
+            turns.append(TimedPlan(plan, plan.step_seconds if is_as_planned else None, (seconds,)))
+    trials = [_merged([turn for turn in turns if turn.plan == plan]) for plan in plans]
     return (0 if fastest(trials) else FAILED), trials
 
 
@@ -139,12 +179,17 @@ def time_data_parallel(
     yield _time_steps(partial(loop.step, example_batch(arguments)), world(), steps)
 
 
-def _plan_and_try(arguments: TrainerArguments, *, top: int, steps: int, repeats: int) -> Iterator[Any]:
+def _candidates(arguments: TrainerArguments, *, top: int) -> Iterator[Candidates]:
     os.environ.pop("SHARDWISE_LAYOUT", None)
     best = choose_plan(replace(arguments, layout="auto"))
     plans = tuple(replace(each, alternatives=()) for each in (best, *best.alternatives) if each.fits)[:top]
     yield Candidates(plans, device().type == "cuda")
-    yield from try_plans(arguments, plans=_turn_order(plans, repeats), steps=steps)
+
+
+def _plan_and_try(arguments: TrainerArguments, *, top: int, steps: int, repeats: int) -> Iterator[Any]:
+    (candidates,) = _candidates(arguments, top=top)
+    yield candidates
+    yield from try_plans(arguments, plans=_turn_order(candidates.plans, repeats), steps=steps)
 
 
 def _turn_order(plans: Sequence[Plan], repeats: int) -> list[Plan]:
@@ -171,7 +216,7 @@ def _time_steps(step: Callable[[], Any], ranks: World, samples: int) -> tuple[fl
             torch.cuda.synchronize()
         return max(ranks.all_gather_object("compare", time.perf_counter() - start)) / steps
 
-    steps_per_sample = ceil(_SAMPLE_SECONDS / min(sample(1) for _ in range(_WARM_UP_STEPS)))
+    steps_per_sample = ceil(SAMPLE_SECONDS / min(sample(1) for _ in range(WARM_UP_STEPS)))
     return tuple(sample(steps_per_sample) for _ in range(samples))
 
 

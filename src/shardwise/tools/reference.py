@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise._torch_compat import BatchNorm
 from shardwise.analysis.full_precision import exact_matmuls
 from shardwise.data.batch import slice_rows, to_device
 from shardwise.data.tree import map_tensors
@@ -95,7 +96,7 @@ class Reference:
                     scalars[names[0]] = self._evaluate(stage.batch(workload), host_seed)
                     continue
                 loss = self._backward(stage.batch(workload), host_seed)
-                self._disturb(noise, generator)
+                disturb(workload.parameters, noise, generator)
                 norm = self._clip(arguments.clip_norm or inf)
                 scalars |= zip(names, (loss, norm), strict=True)
                 if loss + norm < inf:
@@ -169,13 +170,6 @@ class Reference:
             gradient.mul_(most / (norm + 1e-6))
         return float(norm)
 
-    def _disturb(self, noise: Mapping[str, Tensor], generator: torch.Generator) -> None:
-        for name, parameter in self.workload.parameters.items():
-            if name in noise and (gradient := parameter.grad) is not None and not gradient.is_sparse:
-                size = noise[name].to(gradient.device) + gradient.abs() * torch.finfo(gradient.dtype).eps
-                draws = torch.randn(gradient.shape, generator=generator, device="cpu").to(gradient.device)
-                gradient.add_(draws * size, alpha=_NOISE_MARGIN)
-
     def _finite_gradients(self) -> dict[str, Tensor | None]:
         gradients = {
             name: None if parameter.grad is None else _on_host(parameter.grad.to_dense())
@@ -196,6 +190,26 @@ class Reference:
             if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
                 names.setdefault(value, name)
         return {name: _on_host(value) for value, name in names.items() if name in self.start}
+
+
+def disturb(
+    parameters: Mapping[str, nn.Parameter], noise: Mapping[str, Tensor], generator: torch.Generator
+) -> None:
+    """Adds to each gradient a random error of the size that `noise` gives."""
+    for name, parameter in parameters.items():
+        if name in noise and (gradient := parameter.grad) is not None and not gradient.is_sparse:
+            size = noise[name].to(gradient.device) + gradient.abs() * torch.finfo(gradient.dtype).eps
+            draws = torch.randn(gradient.shape, generator=generator, device="cpu").to(gradient.device)
+            gradient.add_(draws * size, alpha=_NOISE_MARGIN)
+
+
+def give_running_statistics(norm: BatchNorm, model: nn.Module) -> None:
+    """Adds running statistics if it has none: without them, eval mode too uses those of the rows."""
+    if norm.running_mean is None:
+        like = next(model.parameters())
+        device = "cpu" if like.is_meta else like.device
+        norm.running_mean = torch.zeros(norm.num_features, dtype=like.dtype, device=device)
+        norm.running_var = torch.ones(norm.num_features, dtype=like.dtype, device=device)
 
 
 def _kept(tensor: Tensor) -> Tensor:

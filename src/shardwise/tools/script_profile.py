@@ -1,4 +1,4 @@
-"""`plan` on a script: the profile of its `Trainer(...)` call, and the parts of it that other commands use."""
+"""`plan` on a script: the profile of its job, and the parts of that job which other commands use."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -59,5 +59,6 @@ def _counted(arguments: TrainerArguments) -> Profile:
         frozen=arguments.frozen,
         count=arguments.count,
         compile=arguments.compile,
+        sync_batch_norm=arguments.sync_batch_norm,
     )
     return replace(counted, keeps_average=arguments.ema is not None)

@@ -1,5 +1,7 @@
 """Runs a user's script up to its first `Trainer(...)` call, and does a task of ours from there.
 
+A script with its own loop, around `parallelize`, is followed by a `LoopTask` instead.
+
 The command's process and the ranks share a private folder. The task goes in as a pickle, and what it
 yields on rank 0 comes back the same way, so that the command alone writes to standard output.
 """
@@ -8,30 +10,38 @@ import json
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from shardwise.distributed.ranks import is_main
 from shardwise.launch.script import run_script
+from shardwise.tools.finished import Finished
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from shardwise.tools.loop_task import LoopTask
 
-
-class _Finished(BaseException):
-    """Leaves the script. It is no `Exception`, so that the script's own handlers let it pass."""
+Task = Callable[..., Iterator[Any]]
 
 
 def take_over(
-    task: Callable[..., Iterator[T]], script: str | None, args: Sequence[str] = (), **launch: Any
-) -> tuple[int, list[T]]:
+    task: Task | None,
+    script: str | None,
+    args: Sequence[str] = (),
+    *,
+    loop: "LoopTask | None" = None,
+    **launch: Any,
+) -> tuple[int, list[Any]]:
     """Runs `task(arguments)` on every rank, or `task()` if there is no script. `launch` is for `run_script`.
 
-    Returns the ranks' exit status, and all that rank 0 yielded, also before a failure.
+    Returns the ranks' exit status, and all that rank 0 yielded, also before a failure. If a parallelized
+    model is trained before any Trainer is built, these are `loop`'s results.
     """
     with TemporaryDirectory(prefix="shardwise-") as folder:
-        Path(folder, "task").write_bytes(pickle.dumps(task))
+        Path(folder, "task").write_bytes(pickle.dumps((task, loop)))
         request = json.dumps({"folder": folder, "has_script": script is not None})
         status = run_script(script, args, takeover=request, **launch)
         results = sorted(Path(folder).glob("result-*"))
@@ -41,33 +51,41 @@ def take_over(
 def run_taken_over(request: dict[str, Any], run: Callable[[], None]) -> None:
     """The ranks' half of `take_over`. `run` runs the script."""
     folder = Path(request["folder"])
-    task = pickle.loads((folder / "task").read_bytes())
+    task, loop = pickle.loads((folder / "task").read_bytes())
     if is_main():
         sys.stdout.flush()
         os.dup2(2, 1)
     if not request["has_script"]:
         _write_results(task(), folder)
     else:
-        _at_first_trainer(lambda arguments: _write_results(task(arguments), folder), run)
+        _in_script(task, loop, run, folder)
 
 
-def _at_first_trainer(work: Callable[[Any], None], run: Callable[[], None]) -> None:
-    from shardwise.trainer import takeover  # Only here, so that `probe` need not wait for it.
+def _in_script(task: Task | None, loop: "LoopTask | None", run: Callable[[], None], folder: Path) -> None:
+    from shardwise.tools.file_guard import FileGuard  # Only here, so that `probe` need not wait for these.
+    from shardwise.trainer import takeover
 
     outcomes: list[Exception | None] = []
 
     def intercept(arguments: Any) -> NoReturn:
         # The work is done from inside the script, while its temporary files and its settings still hold.
-        if not outcomes:
+        if task and not (outcomes or (loop and loop.has_begun)):
             inner = takeover.set(None)
-            outcomes.append(_attempt(work, arguments))
+            outcomes.append(_attempt(lambda: _write_results(task(arguments), folder)))
             takeover.reset(inner)
-        raise _Finished
+        if loop:
+            loop.finish()
+        raise Finished
 
     token = takeover.set(intercept)
     try:
-        run()
-    except (_Finished, Exception, SystemExit):
+        if loop is None:
+            run()
+        else:
+            # The guard stays for good, since the script may save from `atexit`.
+            guard_files = partial(FileGuard(folder / "files").install, ExitStack())
+            _write_results(loop.run(run, guard_files), folder)
+    except (Finished, Exception, SystemExit):
         if not outcomes:  # Afterwards, these only come from the script's clean-up.
             raise
     finally:
@@ -76,15 +94,15 @@ def _at_first_trainer(work: Callable[[Any], None], run: Callable[[], None]) -> N
         raise outcomes[0]
 
 
-def _attempt(work: Callable[[Any], None], arguments: Any) -> Exception | None:
+def _attempt(work: Callable[[], None]) -> Exception | None:
     try:
-        work(arguments)
+        work()
     except Exception as error:
         return error
     return None
 
 
-def _write_results(results: Iterator[Any], folder: Path) -> None:
+def _write_results(results: Iterable[Any], folder: Path) -> None:
     for number, result in enumerate(results):
         if is_main():
             partial = folder / "partial"

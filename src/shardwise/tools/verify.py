@@ -1,14 +1,14 @@
 """`verify`: comparing a layout's gradients and updates with those of plain PyTorch on one device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from math import isfinite
+from math import inf, isfinite
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise._torch_compat import BatchNorm
 from shardwise.analysis.full_precision import exact_matmuls
@@ -25,7 +25,7 @@ from shardwise.model.workload import Workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
-from shardwise.tools.reference import Reference, Run, Stage
+from shardwise.tools.reference import Reference, Run, Stage, give_running_statistics
 from shardwise.tools.script_profile import workload_of
 from shardwise.tools.verify_errors import (
     GradientError,
@@ -39,6 +39,12 @@ from shardwise.trainer import Trainer
 _FP16_ATTEMPTS = 17
 """Enough for the loss scale to fall from its first value to 1."""
 _SPREAD_MARGIN = 3.0
+BATCH_NORM_NOTE = "BatchNorm used running statistics. In training, it uses those of each device's rows."
+_UNREPEATABLE = (
+    "Two runs on one device give different gradients or updates, so a layout cannot be checked against them. "
+    "The loss or the model draws from numpy or `random` (SpecAugment does), or keeps state outside its "
+    "modules. Turn that off, or call model.eval(), while you verify."
+)
 
 
 class Difference(NamedTuple):
@@ -64,8 +70,10 @@ class VerifyResult:
     """For each parameter and buffer that the steps changed."""
     scalars: dict[str, Difference]
     """For each step's loss and gradient norm, and the evaluation's loss."""
-    step_rows: tuple[int, ...]
+    steps: int
     notes: tuple[str, ...]
+    step_rows: tuple[int, ...] = ()
+    """Empty for a script's own loop, which has its own batches."""
 
     @property
     def mismatches(self) -> int:
@@ -76,6 +84,21 @@ class VerifyResult:
     def is_same(self) -> bool:
         differences = (*self.updates.values(), *self.scalars.values())
         return not self.mismatches and not any(each.is_mismatch for each in differences)
+
+
+class Baseline(NamedTuple):
+    """One device's side of a comparison. The further runs are made only after a mismatch."""
+
+    expected: Run
+    start: Mapping[str, Tensor]
+    dtype: torch.dtype
+    """The coarsest that the model computes in."""
+    again: Callable[[], Run]
+    """With other numbers from numpy and `random`."""
+    noisy: Callable[[], Run]
+    """With errors in the gradients, as large as `rounding_of` gives."""
+    unrepeatable: str
+    """The error if `again` differs."""
 
 
 def verify(
@@ -95,9 +118,9 @@ def verify(
     norms = [] if workload.sync_batch_norm else norms
     notes = ["Dropout was off, and every row drew the same random numbers, on both sides."]
     if any(norm.training or norm.running_mean is None for norm in norms):
-        notes.append("BatchNorm used running statistics. In training, it uses those of each device's rows.")
+        notes.append(BATCH_NORM_NOTE)
     for norm in norms:
-        _give_running_statistics(norm, arguments.model)
+        give_running_statistics(norm, arguments.model)
     with _explaining_out_of_memory():
         stages, left_out = ranks.run_on_rank0("verify", partial(_stages, workload, steps, norms))
     has_source = arguments.init_from is not None or any(x.is_meta for x in workload.model.parameters())
@@ -178,43 +201,61 @@ def _train(trainer: Trainer, workload: Workload, stages: list[Stage]) -> Run:
 def _compare(
     found: Run, reference: Reference, stages: list[Stage], plan: Plan, notes: tuple[str, ...]
 ) -> VerifyResult:
-    dtype, expected = _coarsest_dtype(reference.workload), reference.run(stages)
+    expected = reference.run(stages)
+    baseline = Baseline(
+        expected=expected,
+        start=reference.start,
+        dtype=_coarsest_dtype(reference.workload),
+        again=partial(reference.run, stages, host_seed=1),
+        noisy=lambda: reference.run(stages, noise=rounding_of(found, expected)),
+        unrepeatable=_UNREPEATABLE,
+    )
+    rows = tuple(stage.rows for stage in stages if stage.trains)
+    return replace(judge(found, baseline, plan, len(rows), notes), step_rows=rows)
+
+
+def rounding_of(found: Run, expected: Run) -> dict[str, Tensor]:
+    """How far each element of the first gradients is off."""
+    return {
+        name: (ours - theirs).abs()
+        for name, theirs in expected.gradients.items()
+        if (ours := found.gradients.get(name)) is not None and theirs is not None
+    }
+
+
+def judge(found: Run, baseline: Baseline, plan: Plan, steps: int, notes: tuple[str, ...]) -> VerifyResult:
+    """Whether `found` differs from one device's run by more than rounding explains."""
+    expected, dtype = baseline.expected, baseline.dtype
     tolerance = tolerance_for(dtype)
     limit = max(5e-3, 2 * tolerance)  # Each step builds on the rounding of those before it.
     if dtype.itemsize == 2:
-        notes += ("16-bit rounding hides small faults. For a sharper check, pass --precision fp32.",)
+        notes += (
+            "16-bit rounding hides small faults. For a sharper check, pass --precision fp32, and turn off "
+            "any autocast of your own.",
+        )
 
     def differences(run: Run, spread: VerifyResult | None = None) -> VerifyResult:
-        updates = update_errors(run.state, expected.state, reference.start, dtype)
-        scalars = {name: scalar_error(run.scalars[name], x) for name, x in expected.scalars.items()}
+        updates = update_errors(run.state, expected.state, baseline.start, dtype)
+        scalars = {name: scalar_error(run.scalars.get(name, inf), x) for name, x in expected.scalars.items()}
         return VerifyResult(
             plan=plan,
             errors=tuple(gradient_errors(run.gradients, expected.gradients, dtype)),
             tolerance=tolerance,
             updates=_with_limits(updates, limit, spread.updates if spread else {}),
             scalars=_with_limits(scalars, limit, spread.scalars if spread else {}),
-            step_rows=tuple(stage.rows for stage in stages if stage.trains),
+            steps=steps,
             notes=notes,
         )
 
     result = differences(found)
     if result.is_same:
         return result if result.updates else replace(result, notes=(*notes, "No step changed a parameter."))
-    if not differences(reference.run(stages, host_seed=1)).is_same:
-        raise InputError(
-            "Two runs on one device give different gradients or updates, so a layout cannot be checked "
-            "against them. The loss or the model draws from numpy or `random` (SpecAugment does), or keeps "
-            "state outside its modules. Turn that off, or call model.eval(), while you verify."
-        )
+    if not differences(baseline.again()).is_same:
+        raise InputError(baseline.unrepeatable)
     if result.mismatches:
         return result
     # The first gradients differ only by rounding. How far does rounding of that size move this optimizer?
-    rounding = {
-        name: (ours - theirs).abs()
-        for name, theirs in expected.gradients.items()
-        if (ours := found.gradients[name]) is not None and theirs is not None
-    }
-    widened = differences(found, differences(reference.run(stages, noise=rounding)))
+    widened = differences(found, differences(baseline.noisy()))
     if widened.is_same:
         note = (
             f"Some updates are off by over {limit:.2g}, but rounding the gradients otherwise moves them as "
@@ -229,14 +270,6 @@ def _with_limits(
 ) -> dict[str, Difference]:
     extra = {name: x.relative_error for name, x in spread.items() if isfinite(x.relative_error)}
     return {name: Difference(x, limit + _SPREAD_MARGIN * extra.get(name, 0)) for name, x in errors.items()}
-
-
-def _give_running_statistics(norm: BatchNorm, model: nn.Module) -> None:
-    """Adds running statistics if it has none: without them, eval mode too uses those of the rows."""
-    if norm.running_mean is None:
-        dtype = next(model.parameters()).dtype
-        norm.running_mean = torch.zeros(norm.num_features, dtype=dtype)
-        norm.running_var = torch.ones(norm.num_features, dtype=dtype)
 
 
 def _coarsest_dtype(workload: Workload) -> torch.dtype:

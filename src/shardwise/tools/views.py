@@ -21,7 +21,8 @@ def print_verify_result(result: VerifyResult) -> None:
     print_list(console, "Notes", result.notes)
     total, limit = counted(len(result.errors), "gradient"), f"{result.tolerance:.2g}"
     updates = counted(len(result.updates), "update")
-    steps = f"{counted(len(result.step_rows), 'step')} (rows: {', '.join(map(str, result.step_rows))})"
+    steps = counted(result.steps, "step")
+    steps += f" (rows: {', '.join(map(str, result.step_rows))})" if result.step_rows else ""
     if result.is_same:
         console.print(plain(f"Same result: all {total} match, to {limit}.", "bold green"))
         console.print(plain(f"So do all {updates} after {steps}, and every loss.", "bold green"))
