@@ -123,6 +123,8 @@ def function_arguments_replaced(around: Callable[[Callable[..., Any], Any, Any],
             base.apply = before
 
 
+FILE_WRITER = torch._C.PyTorchFileWriter
+"""What `torch.save` opens a path with, from C++."""
 DATA: Any = torch.Tensor.data
 """The descriptor of `.data`, which `data_intercepted` does not see."""
 
