@@ -29,7 +29,7 @@ def gain(plan):
 def test_a_pipeline_keeps_its_activations_or_runs_forward_twice():
     kept, twice, trainer = plan(KEPT), plan(TWICE), shardwise.plan(TRAINER, SLOW_LINK, layout=TWICE)
     assert kept.time.compute_seconds == pytest.approx(trainer.time.compute_seconds, rel=0.01)
-    assert twice.time.compute_seconds == pytest.approx(trainer.time.compute_seconds * 4 / 3, rel=0.05)
+    assert twice.time.compute_seconds - trainer.time.compute_seconds == pytest.approx(2 * ROWS * 4e8 / 8e10)
     assert kept.memory[0].activation_bytes > 3 * twice.memory[0].activation_bytes
     assert any("all 8 microbatches keep their activations" in note for note in kept.notes)
     assert any("each microbatch runs forward twice" in note for note in twice.notes)

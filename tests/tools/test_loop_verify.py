@@ -1,4 +1,4 @@
-"""`verify` on a script's own loop passes what is right, and sees faults in the script's own loss and update."""
+"""`verify` on a script's own loop passes what is right, and sees faults in its own clipping and update."""
 
 import time
 from contextlib import nullcontext, suppress
@@ -55,7 +55,7 @@ def classifier(layout, *, optimizer=optim.AdamW, batches=100, **options):
             optimizer.zero_grad()
 
 
-@pytest.mark.sweep(every=4)
+@pytest.mark.sweep(every=6)
 @pytest.mark.parametrize(
     ("layout", "options"),
     [

@@ -15,6 +15,7 @@ from typing import Any
 import safetensors
 import torch
 
+from shardwise._torch_compat import FILE_WRITER
 from shardwise.model.patching import override
 
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -67,6 +68,8 @@ class FileGuard:
             ((os.rename, os.replace), self._rename),
             ((os.remove, os.unlink, os.rmdir, shutil.rmtree), self._remove),
             ((torch.save,), partial(writing, 1, "f")),
+            ((FILE_WRITER,), partial(writing, 0, "name")),  # For a `torch.save` that a callback holds.
+            ((safetensors.safe_open,), partial(reading, 0, "filename")),
             ((safetensors.serialize_file,), partial(writing, 1, "filename")),
         ]
 
