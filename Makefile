@@ -59,6 +59,7 @@ bench: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/peers.py $(OPTIONS)
 	$(BIN)/python benchmarks/transformers_trainer.py
+	$(BIN)/python benchmarks/lightning_strategy.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -38,6 +38,7 @@ _PRELOADED_FOR_MANY_TESTS = [
         for name in ("auto", "gpt2", "llama", "bert", "t5", "vit")
     ),
     *("transformers.models.resnet.modeling_resnet", "diffusers.models.unets.unet_2d", "peft"),
+    "lightning",
 ]
 
 

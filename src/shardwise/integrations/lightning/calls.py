@@ -1,0 +1,116 @@
+"""`StepRuntime`: a runtime that knows Lightning's steps from its other hooks, and `self.log` in a forward."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from numbers import Number
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from shardwise.distributed.world import process_state
+from shardwise.errors import RankError, ShardwiseWarning
+from shardwise.loop.module import checked
+from shardwise.loop.runtime import Runtime
+from shardwise.loop.start import Options
+from shardwise.model.entry import Arguments, Entry
+from shardwise.model.patching import override
+
+_Logged = tuple[str, str, Any, tuple[Any, ...], dict[str, Any]]
+"""The path of a module, and the name, value and other arguments with which it called `log`."""
+
+
+@dataclass
+class Stage:
+    """Where Lightning's loop is."""
+
+    is_fitting: bool
+    is_in_step: bool = False
+    """All ranks are in the same `*_step`. In any other hook, one may call the model alone."""
+
+
+class LoggingEntry(Entry):
+    """A forward may run several times, and on slices. As results, the values that it logs are the batch's."""
+
+    def __init__(self, path: str, method: str, loggers: tuple[str, ...]) -> None:
+        super().__init__(path, method)
+        self._loggers = loggers
+
+    def run(self, model: nn.Module, arguments: Arguments) -> tuple[Any, list[_Logged]]:
+        logged: list[_Logged] = []
+        with ExitStack() as undo:
+            for path in self._loggers:
+                override(undo, model.get_submodule(path), "log", partial(_note, logged, path))
+            return super().run(model, arguments), logged
+
+
+class StepRuntime(Runtime):
+    def __init__(self, model: nn.Module, options: Options, stage: Stage) -> None:
+        super().__init__(checked(model, options), options)
+        self._stage = stage
+        modules = self.model.named_modules()
+        self._loggers = tuple(path for path, each in modules if isinstance(each, LightningModule))
+        self.takes_over: Callable[[str], bool] = lambda _: False
+        """Asked with the path of the first training call. True if other runtimes have taken its place."""
+
+    def call(self, path: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_first = self.plan is None and self._is_first_training(Entry(path, method))
+        if is_first and self.takes_over(path):
+            return getattr(self.model.get_submodule(path), method)(*args, **kwargs)
+        result, logged = super().call(path, method, args, kwargs)
+        for logger, name, value, others, options in logged:
+            self.model.get_submodule(logger).log(name, value, *others, **options)  # type: ignore[operator]
+        return result
+
+    def abandon(self) -> None:
+        """After an error, which the other ranks may not have had. Sharded parameters stay so."""
+        self.gates.remove()
+        process_state.parallelized.discard(self)
+        self._reading.close()
+        if self._started is not None:
+            self._started.runner.model.context.is_broken = True
+
+    def _new_entry(self, path: str, method: str) -> Entry:
+        return LoggingEntry(path, method, self._loggers)
+
+    def _is_first_training(self, entry: Entry) -> bool:
+        if not self._stage.is_in_step:
+            return False
+        # Without a plan nothing is split, and an evaluation makes no training call to wait for.
+        is_evaluation = not self._stage.is_fitting and self.world.size > 1
+        with torch.set_grad_enabled(is_evaluation or torch.is_grad_enabled()):
+            return super()._is_first_training(entry)
+
+    def _start(self, entry: Entry, arguments: Arguments) -> None:
+        try:
+            super()._start(entry, arguments)
+        except Exception as error:
+            if self._stage.is_fitting or isinstance(error, RankError) or not self._can_run_whole():
+                raise
+            self._passed_over.add(entry)
+            if self.world.rank == 0:
+                warnings.warn(
+                    f"{entry} could not be planned, so every rank computes all of it. {error}",
+                    ShardwiseWarning,
+                    stacklevel=2,
+                )
+
+    def _can_run_whole(self) -> bool:
+        return all(each.device == self.world.device for each in self.model.parameters())
+
+    def _route(self, entry: Entry, arguments: Arguments) -> Any:
+        if self._stage.is_in_step:
+            return super()._route(entry, arguments)
+        return self._run_whole(entry, arguments)
+
+
+def _note(logged: list[_Logged], path: str, /, name: str, value: Any, *others: Any, **options: Any) -> None:
+    if isinstance(value, Number):
+        value = torch.tensor(value, dtype=torch.float32)  # So that analysis sees a use of `.item()`.
+    if isinstance(value, Tensor) and not options.get("enable_graph"):
+        value = value.detach()
+    logged.append((path, name, value, others, options))
