@@ -72,11 +72,17 @@ def check_script(script, layout, *, tolerance=TOLERANCE, **options):
     with parallel_run(layout, **options) as run:
         script(run)
     assert plain.logged
-    assert run.logged == pytest.approx(plain.logged, rel=tolerance, abs=tolerance / 10)
+    assert run.logged == pytest.approx(plain.logged, rel=tolerance, abs=tolerance / 10), (
+        run.logged,
+        plain.logged,
+    )
     for model, found, start, closed in zip(plain.models, run.ends, plain.starts, run.models, strict=True):
         expected, trained = _state(model), dict(model.named_parameters())
         start = {name: x for name, x in start.items() if name in trained}
-        assert_same_update(found, {name: expected[name] for name in start}, start, 5 * tolerance)
+        if all(torch.equal(x, expected[name]) for name, x in start.items()):
+            assert all(torch.equal(x, found[name]) for name, x in start.items())
+        else:
+            assert_same_update(found, {name: expected[name] for name in start}, start, 5 * tolerance)
         for name in expected.keys() - dict(model.named_parameters(remove_duplicate=False)).keys():
             assert_close({name: found[name]}, {name: expected[name]}, tolerance, "the buffer")
         assert all(torch.equal(x, found[name]) for name, x in _state(closed).items())

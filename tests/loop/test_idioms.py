@@ -243,6 +243,79 @@ def a_method_that_is_the_whole_step(run):
 
 
 @idiom
+def a_generate_that_is_trained(run):
+    class Autoencoder(Network):
+        def generate(self, code):
+            return self.blocks[0](code)
+
+    with warnings.catch_warnings(action="ignore"):
+        train_network(
+            run, lambda run, model: class_loss(run, lambda x: model(model.generate(x))), Autoencoder
+        )
+
+
+@idiom
+def slices_and_new_instances_of_the_models_class(run):
+    model = run(nn.Sequential(Residual(), Residual(), nn.Linear(WIDTH, CLASSES)))
+    train(run, model, sgd(model), steps=2)
+    other, x = type(model)(nn.Linear(WIDTH, 2)).to(run.device), run.randn(4, WIDTH)
+    with torch.no_grad():
+        run.log(
+            model[:-1](x), other(x), [torch.equal(each, each + 1) for each in model.parameters()].count(True)
+        )
+
+
+@idiom
+def a_hook_that_is_gone_by_backward(run):
+    def loss(run, model):
+        with model.blocks[1].register_forward_hook(lambda _module, _inputs, output: 2 * output):
+            return class_loss(run, model)
+
+    train_network(run, loss)
+
+
+@idiom
+def a_result_that_is_a_parameter(run):
+    class Policy(Network):
+        def __init__(self):
+            super().__init__()
+            self.spread = nn.Parameter(torch.rand(CLASSES))
+
+        def forward(self, x):
+            return super().forward(x), self.spread, self.spread[None]
+
+    def loss(run, model):
+        mean, spread, again = model(run.randn(6, WIDTH))
+        return (mean * spread + again).square().mean()
+
+    train_network(run, loss, Policy)
+
+
+@idiom
+def a_frozen_teacher(run):
+    teacher = run(Network().requires_grad_(False).eval())
+
+    def loss(run, model):
+        x = run.randn(6, WIDTH)
+        with torch.no_grad():
+            targets = teacher(x)
+        return functional.mse_loss(model(x), targets) + teacher(x + model.stem.bias).mean()
+
+    with warnings.catch_warnings(action="ignore"):
+        train_network(run, loss)
+
+
+@idiom
+def an_embedding_that_the_script_calls_first(run):
+    def loss(run, model):
+        tokens = run.randint(32, 6, 5)
+        return model(inputs_embeds=model.get_input_embeddings()(tokens) + 0.1, labels=tokens).loss
+
+    with warnings.catch_warnings(action="ignore"):
+        train_network(run, loss, tiny_llama)
+
+
+@idiom
 def plain_modules_before_and_after(run):
     class Reversed(torch.autograd.Function):
         forward = staticmethod(lambda _, x: x.clone())
@@ -363,6 +436,19 @@ def a_tensor_that_the_script_leaves_in_the_model(run):
     run.log(scale)
 
 
+def a_list_that_the_model_fills(run):
+    class Collecting(Network):
+        def forward(self, x, features):
+            features.append(self.features(x))
+            return self.head(features[-1])
+
+    def loss(run, model):
+        features = []
+        return class_loss(run, lambda x: model(x, features)) + features[0].std(0).mean()
+
+    train_network(run, loss, Collecting)
+
+
 def checkpoints_around_and_inside(run):
     class Recomputed(Residual):
         def forward(self, x):
@@ -380,7 +466,12 @@ def checkpoints_around_and_inside(run):
 
 @pytest.mark.parametrize(
     "script",
-    [features_from_a_hook, a_tensor_that_the_script_leaves_in_the_model, checkpoints_around_and_inside],
+    [
+        features_from_a_hook,
+        a_list_that_the_model_fills,
+        a_tensor_that_the_script_leaves_in_the_model,
+        checkpoints_around_and_inside,
+    ],
 )
 def test_what_needs_replicas(ranks, script):
     ranks(2, check_script, script, DP)

@@ -6,6 +6,7 @@ import gc
 import io
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ import shardwise
 from shardwise._torch_compat import is_active
 from shardwise.distributed.world import world
 from shardwise.errors import InputError, LayoutError, RankError
+from shardwise.loop.module import runtime_of
 from shardwise.model.unoptimized import live_objects
 from shardwise.whole_batch.rows import Rows
 from tests.awkward import CLASSES, WIDTH
@@ -54,6 +56,9 @@ def test_every_rank_takes_rank_0s_weights_and_random_numbers(ranks, layout):
 def _with_dropout(layout):
     with parallel_run(layout) as run:
         model, x = run(nn.Sequential(Residual(), nn.Dropout(), Residual())), run.randn(1, WIDTH).expand(8, -1)
+        model[1].p = 0.0
+        model(x)
+        model[1].p = 0.5
         torch.manual_seed(1)
         one, other = model(x), model(x)
         torch.manual_seed(1)
@@ -134,10 +139,11 @@ def _on_rank_0_alone(layout):
         model = run(Network())
         train(run, model, optimizer := sgd(model), steps=1)
         outputs, states = model(run.randn(6, WIDTH)), (model.state_dict(), optimizer.state_dict())
-        file = io.BytesIO()
+        file, part = io.BytesIO(), model.blocks.state_dict()
         if shardwise.is_main():
             torch.save((*states, outputs.argmax(1)), file)
             assert torch.equal(load(save(states[0]))["head.weight"], states[0]["head.weight"].cpu())
+            torch.save(part, io.BytesIO())
             assert repr(model.head.weight)
     if shardwise.is_main():
         file.seek(0)
@@ -223,6 +229,33 @@ def test_no_tensor_of_a_call_waits_for_the_garbage_collector(ranks, layout):
     assert ranks(2, _what_outlives_a_call, layout) == [0, 0]
 
 
+def _is_freed(layout):
+    run = Run(layout)
+    model = run(Network())
+    train(run, model, sgd(model), steps=1)
+    parameter, runtime = weakref.ref(model.stem.weight), weakref.ref(runtime_of(model))
+    del run, model
+    gc.collect()
+    return parameter() is None and runtime() is None
+
+
+@pytest.mark.parametrize("layout", [DP, FSDP])
+def test_a_model_that_the_script_drops_is_freed(ranks, layout):
+    assert ranks(2, _is_freed, layout) == [True, True]
+
+
+def _planned_rows():
+    with parallel_run("auto") as run:
+        model = run(Network())
+        model(run.randn(1, WIDTH))
+        class_loss(run, model, 16).backward()
+        return runtime_of(model)._started.job.workload.example_rows
+
+
+def test_a_check_of_shapes_does_not_settle_the_plan(ranks):
+    assert ranks(2, _planned_rows) == [16, 16]
+
+
 def _compiled_by_the_script(run):
     model = run(Network())
     with (
@@ -290,6 +323,13 @@ def _another_mode_before_backward(run, model):
     loss.backward()
 
 
+def _a_buffer_written_before_backward(run, model):
+    model.register_buffer("centre", torch.zeros(3, device=run.device))
+    loss = class_loss(run, model)
+    model.centre += 1
+    loss.backward()
+
+
 def _another_dtype(run, model):
     class_loss(run, model).backward()
     model.double()
@@ -308,6 +348,7 @@ def _twice(run, model):
         (DP, _twice, InputError, "parallelized already"),
         (FSDP, _a_step_before_backward, LayoutError, "parameters were changed in between"),
         (TWICE, _another_mode_before_backward, LayoutError, "needs a second forward"),
+        (TWICE, _a_buffer_written_before_backward, LayoutError, "needs a second forward"),
         (FSDP, _another_dtype, LayoutError, "dtype and device cannot change"),
     ],
 )

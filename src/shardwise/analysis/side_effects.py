@@ -11,16 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 from shardwise._torch_compat import latest_node_number, node_number, storage_key
 from shardwise.analysis.tracer import forward_only
-from shardwise.data.rng_state import RNGState
-from shardwise.data.tree import tensors_in
+from shardwise.data.tree import rebuilt, tensors_in
+from shardwise.model.entry import Entry, tensors_of
 from shardwise.model.probe import Probe
 from shardwise.spec.layout import axes_except
 
 
 @dataclass(frozen=True)
 class SideEffects:
-    draws: bool = False
-    """It takes random numbers from the script's generators."""
     keeps: bool = False
     """It leaves values of the batch, or tensors with a gradient, in an attribute or with a hook."""
     keeps_gradients: bool = False
@@ -64,14 +62,16 @@ class _Results(TorchFunctionMode):
 def find_side_effects(probe: Probe, rows: int) -> SideEffects:
     workload = probe.workload
     with forward_only(probe):
-        batch, before = workload.sample(rows), RNGState(workload.device)
+        batch, outputs = rebuilt(workload.sample(rows)), list[Any]()
         own = {id(each) for each in (*workload.model.parameters(), *tensors_in(batch))}
         stops = {each.grad_fn for each in tensors_in(batch)}
         first = latest_node_number() + 1
-        with _Results(batch) as results:
-            loss, _ = workload.run(batch)
-        reads_foreign = any(foreign for _, foreign in walk_graph([loss], first, own, stops))
-        del loss
+        assert isinstance(workload.loss, Entry)
+        with workload.loss.results_to(outputs.append), _Results(batch) as results:
+            workload.run(batch)
+        reads_foreign = any(
+            foreign for _, foreign in walk_graph(tensors_of(outputs.pop()), first, own, stops)
+        )
         own.update(id(each) for each in workload.model.buffers())
 
         def kept() -> list[Tensor]:
@@ -80,7 +80,6 @@ def find_side_effects(probe: Probe, rows: int) -> SideEffects:
         if kept():
             gc.collect()
         return SideEffects(
-            draws=before != RNGState(workload.device),
             keeps=bool(kept()),
             keeps_gradients=any(each.requires_grad for each in kept()),
             reads_foreign=reads_foreign,

@@ -2,12 +2,15 @@
 
 import hashlib
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+from shardwise._torch_compat import unobserved
 
 _HOST = torch.device("cpu")
 
@@ -20,14 +23,6 @@ class RNGState:
         self.torch = [generator.get_state() for generator in torch_generators(device)]
         self.python = random.getstate()
         self.numpy: Any = np.random.get_state()
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, RNGState)
-            and all(map(torch.equal, self.torch, other.torch))
-            and self.python == other.python
-            and all(map(np.array_equal, self.numpy, other.numpy))
-        )
 
     def restore(self, device: torch.device | None = None) -> None:
         """`device` takes the state of another process's."""
@@ -46,6 +41,14 @@ def rng_state_kept(device: torch.device = _HOST) -> Iterator[None]:
         yield
     finally:
         state.restore()
+
+
+def rng_digest(device: torch.device) -> tuple[int, ...]:
+    """Changes with every draw. The first number stands for torch's generators alone."""
+    numpy: Any = np.random.get_state()
+    with unobserved():
+        states = b"".join(each.get_state().numpy().tobytes() for each in torch_generators(device))
+    return zlib.crc32(states), hash(random.getstate()[1]), zlib.crc32(numpy[1]), numpy[2]
 
 
 def seed_host(*key: int | str) -> None:

@@ -1,8 +1,6 @@
 """Keeping the ranks' copies of a script alike: their random numbers, their parameters and their batches."""
 
 import operator
-import random
-import zlib
 from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
@@ -12,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwise.data.batch import fingerprint
-from shardwise.data.rng_state import RNGState, torch_generators
+from shardwise.data.rng_state import RNGState, rng_digest
 from shardwise.data.tree import tensors_in
 from shardwise.distributed.world import World
 from shardwise.errors import InputError, RankError
@@ -29,14 +27,14 @@ class _View(NamedTuple):
 
     form: Hashable | None
     samples: list[Any] | None
-    seed: int | None
+    rng: tuple[int, ...] | None
 
     def merged(self, other: "_View") -> "_View":
         is_alike = self.form == other.form
         return _View(
             self.form if is_alike else None,
             _common(self.samples, other.samples) if is_alike else None,
-            self.seed if self.seed == other.seed else None,
+            self.rng if self.rng == other.rng else None,
         )
 
 
@@ -66,18 +64,15 @@ def take_rng_state(world: World) -> None:
 
 def keep_rng_alike(world: World, label: str) -> None:
     """Every rank takes rank 0's RNG state, if some rank has drawn numbers of its own."""
-    if world.size > 1:
-        numpy: Any = np.random.get_state()
-        own = _seed(world.device), hash(random.getstate()[1]), zlib.crc32(numpy[1]), numpy[2]
-        if len(world.all_reduce_object(label, {own}, operator.or_)) > 1:
-            take_rng_state(world)
+    if world.size > 1 and len(world.all_reduce_object(label, {rng_digest(world.device)}, operator.or_)) > 1:
+        take_rng_state(world)
 
 
 def agreed_seed(world: World, label: str, form: Hashable, arguments: Any) -> int:
     """A seed that follows from the script's RNG state, once all ranks have shown the same arguments."""
     tensors = tensors_in(arguments)
     shapes = tuple(tuple(each.shape) for each in tensors)
-    own = _View((form, shapes), _samples(tensors) if world.size > 1 else [], _seed(world.device))
+    own = _View((form, shapes), _samples(tensors) if world.size > 1 else [], rng_digest(world.device))
     view = world.all_reduce_object(label, own, _View.merged)
     if view.samples is None:
         forms = world.all_gather_object(label, form)
@@ -86,14 +81,19 @@ def agreed_seed(world: World, label: str, form: Hashable, arguments: Any) -> int
                 f"The ranks call {label} in different ways: in another mode, or with other arguments or "
                 "hooks. Every rank must make the same calls."
             )
+        cause = f"Drop any DistributedSampler. If the data is drawn before parallelize, {_SEED_EARLIER}"
+        if view.rng is None:
+            cause = (
+                "Their random numbers have parted since the last call, by a seed that depends on the rank, "
+                "or by a draw on one rank alone. Put that inside `with torch.random.fork_rng():`"
+            )
         raise InputError(
             f"The ranks passed different batches to {label}, so rows would be lost. Each must pass the same "
-            f"global batch, so drop any DistributedSampler. If the data is drawn before parallelize, "
-            f"{_SEED_EARLIER}."
+            f"global batch. {cause}."
         )
-    if view.seed is None:  # Some rank has drawn numbers of its own, as for a log.
+    if view.rng is None:  # Some rank has drawn numbers of its own, as for a log.
         take_rng_state(world)
-    return _seed(world.device) if view.seed is None else view.seed
+    return (view.rng or rng_digest(world.device))[0]
 
 
 def check_same_gradient(world: World, label: str, gradient: Tensor | None) -> None:
@@ -104,10 +104,6 @@ def check_same_gradient(world: World, label: str, gradient: Tensor | None) -> No
             f"The ranks computed different losses from the outputs of {label}: their targets differ, or a "
             f"module outside the model does. To make them equal, {_SEED_EARLIER}."
         )
-
-
-def _seed(device: torch.device) -> int:
-    return zlib.crc32(b"".join(each.get_state().numpy().tobytes() for each in torch_generators(device)))
 
 
 def _samples(tensors: Iterable[Tensor]) -> list[Any]:

@@ -5,6 +5,7 @@ the split modules. So the mean over the replicas is right for both, and leaves a
 """
 
 import operator
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -51,7 +52,10 @@ class Averager:
     ) -> None:
         self._buckets, self._context, self._exchange = buckets, context, exchange
         self._timeout_seconds = timeout_seconds
-        self._hooks: dict[ParamInfo, tuple[RemovableHandle, ...]] = {}
+        self._watched: set[ParamInfo] = set()
+        self._handles: list[RemovableHandle] = []
+        self.close = weakref.finalize(self, _remove, self._handles)
+        self._places = {info.index: (bucket, info) for bucket in buckets for info in bucket.infos}
         self._flats: dict[Bucket, Tensor] = {}
         self._backward: _Backward | None = None
         self._asking = (-1, False)
@@ -61,15 +65,16 @@ class Averager:
 
     def watch_parameters(self) -> None:
         """Also those that the script has unfrozen since the last call."""
-        for bucket in self._buckets:
-            for info in bucket.infos:
-                if info.parameter.requires_grad and info not in self._hooks:
-                    self._hooks[info] = (
-                        info.parameter.register_hook(partial(self._on_gradient, bucket, info)),
-                        info.parameter.register_post_accumulate_grad_hook(
-                            partial(self._on_added, bucket, info)
-                        ),
-                    )
+        own = weakref.proxy(self)  # Python cannot collect a cycle through a tensor's hooks.
+        for index, (_, info) in self._places.items():
+            if info.parameter.requires_grad and info not in self._watched:
+                self._watched.add(info)
+                self._handles += (
+                    info.parameter.register_hook(partial(Averager._on_gradient, own, index)),
+                    info.parameter.register_post_accumulate_grad_hook(
+                        partial(Averager._on_added, own, index)
+                    ),
+                )
 
     def forget_failed_backward(self) -> None:
         self._backward = None
@@ -79,7 +84,7 @@ class Averager:
         if self._backward is None and not self._is_paused:
             # Any other collective could cross a bucket's, which starts at a moment of each rank's own.
             is_alone = len(process_state.parallelized) == 1 and not self._exchange.sends_in_backward
-            has_hooks = any(count_gradient_hooks(info.parameter) > _OWN_HOOKS for info in self._hooks)
+            has_hooks = any(count_gradient_hooks(info.parameter) > _OWN_HOOKS for info in self._watched)
             self._backward = _Backward(self._buckets, overlaps=is_alone and not has_hooks)
             after_this_backward(self._finish)
 
@@ -92,11 +97,8 @@ class Averager:
         finally:
             self._is_paused = False
 
-    def close(self) -> None:
-        for hook in (hook for hooks in self._hooks.values() for hook in hooks):
-            hook.remove()
-
-    def _on_gradient(self, bucket: Bucket, info: ParamInfo, gradient: Tensor | None) -> Tensor | None:
+    def _on_gradient(self, index: int, gradient: Tensor | None) -> Tensor | None:
+        bucket, info = self._places[index]
         if self._is_paused or gradient is None:
             return None
         if self._asking[0] != running_backward():
@@ -111,7 +113,8 @@ class Averager:
             self._backward.late |= 1 << info.index
         return None
 
-    def _on_added(self, bucket: Bucket, info: ParamInfo, _parameter: Tensor) -> None:
+    def _on_added(self, index: int, _parameter: Tensor) -> None:
+        bucket, info = self._places[index]
         if (backward := self._backward) is None or not backward.used >> info.index & 1:
             return
         backward.awaited.get(bucket, set()).discard(info)
@@ -153,6 +156,11 @@ class Averager:
         if flat is None or (is_storage_shared(flat) and not all(_lies_in(x, flat) for x in bucket.infos)):
             return torch.zeros(bucket.numel, dtype=bucket.kind.dtype, device=self._context.device)
         return flat
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()
 
 
 def _has_any(bucket: Bucket, bits: int) -> bool:

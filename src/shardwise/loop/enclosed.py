@@ -5,6 +5,7 @@ layout's own, and returns finished gradients.
 """
 
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch_compat import backward_keeps_graph, latest_node_number, scale_all, version
+from shardwise._torch_compat import backward_keeps_graph, latest_node_number, scale_all, storage_key, version
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.analysis.side_effects import walk_graph
 from shardwise.data.rng_state import rng_state_kept
@@ -24,13 +25,13 @@ from shardwise.errors import LayoutError
 from shardwise.loop.exchange import ScriptExchange
 from shardwise.loop.forms import Form
 from shardwise.loop.passes import Pass, new_pass
-from shardwise.loop.placement import USE_REPLICAS
+from shardwise.loop.plain_replicas import USE_REPLICAS
 from shardwise.loop.runner import Attempt, Runner, gathered_if_small, is_large
 from shardwise.loop.script_parameters import ScriptParameters
 from shardwise.loop.whole_copy import WholeCopy
 from shardwise.model.entry import Arguments, has_objects
 from shardwise.model.outline import TensorSpec, put_together, taken_apart
-from shardwise.model.rerun import statistics_kept
+from shardwise.model.rerun import statistics_kept, statistics_of
 from shardwise.model.snapshot import Snapshot
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.pipeline.executor import Roots
@@ -74,7 +75,9 @@ class _Call:
     """Whether the arguments and the modules' modes are still those of the first forward."""
     attributes: Snapshot | None
     """The model's, as the first forward left them. None once the graph is freed."""
-    writes: int
+    is_outdated: Callable[[], bool]
+    """Whether the script has written to its parameters since."""
+    has_drawn: bool
 
 
 class EnclosedRunner(Runner):
@@ -99,8 +102,11 @@ class EnclosedRunner(Runner):
         self._copy, self._is_in_engine = WholeCopy(model, script), False
         self._is_stateful = bool(analysis.state.changed or analysis.structure.changed_buffers)
         model.patches.remove()
+        # Python cannot collect a cycle through a tensor's hooks.
+        weakref.finalize(self, model.reducer.remove_hooks)
+        refuse = partial(EnclosedRunner._refuse_side_entry, weakref.proxy(self))
         for name in model.parameters.trainable:
-            model.parameters.by_name[name].register_hook(self._refuse_side_entry)
+            model.parameters.by_name[name].register_hook(refuse)
 
     def can_follow(self, arguments: Arguments) -> bool:
         unfrozen = {name for name, x in self._script.by_name.items() if x.requires_grad}
@@ -140,7 +146,8 @@ class EnclosedRunner(Runner):
         tensors = self._on_all_ranks(made, outputs)
         module = form.workload.model.get_submodule(form.entry.path)
         reached = set(map(id, module.parameters()))
-        names = [name for name, x in self._script.by_name.items() if x.requires_grad and id(x) in reached]
+        used = [name for name, each in self._script.by_name.items() if id(each) in reached]
+        names, writes = [x for x in used if self._script.by_name[x].requires_grad], self._script.writes(used)
         inputs = [each for each in dict.fromkeys(tensors_in(arguments)) if each.requires_grad]
         call = _Call(
             form=form,
@@ -150,9 +157,10 @@ class EnclosedRunner(Runner):
             outputs=outputs,
             inputs=inputs,
             names=names,
-            is_unchanged=_unchanged(module, arguments),
-            attributes=Snapshot([module]),
-            writes=self._script.writes(names),
+            is_unchanged=_unchanged(module, arguments, attributes := Snapshot([module], with_hooks=True)),
+            attributes=attributes,
+            is_outdated=lambda: self._script.writes(used) != writes,
+            has_drawn=made.has_drawn,
         )
         parameters = map(self._script.by_name.__getitem__, names)
         tensors = _Node.apply(partial(self._backward, call), outputs, tensors, *inputs, *parameters)
@@ -192,15 +200,10 @@ class EnclosedRunner(Runner):
         try:
             with self._keeper.batch((1,), runs_forward=True), model.executor.batch():
                 work.forward()
+                if self._exchange.holds_rows:
+                    self._take_result(made, work.result)
         finally:
             self._script.follow_forward()
-        if self._exchange.holds_rows:
-            skeleton, tensors = taken_apart(work.result)
-            made.tensors, outputs = [], []
-            for tensor, sizes in map(self._held, tensors):
-                made.tensors.append(tensor)
-                outputs.append(_Output(TensorSpec.of(tensor), sizes))
-            made.outline = skeleton, outputs
         work.result, made.watches, work.watches = None, work.watches, []
         own = self._own.union(map(id, (*made.leaves, *work.own_leaves())))
         for node, edges in walk_graph([*made.tensors, *work.ends()], first, own, ()):
@@ -208,6 +211,15 @@ class EnclosedRunner(Runner):
             if form.effects.keeps_gradients:
                 node.register_prehook(self._refuse_side_entry)
         return made
+
+    def _take_result(self, made: _Forward, result: Any) -> None:
+        """Before `fsdp` frees the parameters, which the result may hold or be a view of."""
+        skeleton, tensors = taken_apart(result)
+        storages, outputs = set(map(storage_key, self.model.parameters.by_name.values())), []
+        for tensor, sizes in map(self._held, tensors):
+            made.tensors.append(tensor.clone() if storage_key(tensor) in storages else tensor)
+            outputs.append(_Output(TensorSpec.of(tensor), sizes))
+        made.outline = skeleton, outputs
 
     def _held(self, tensor: Tensor) -> tuple[Tensor, Sizes | None]:
         tensor = gathered_if_small(tensor)
@@ -259,7 +271,7 @@ class EnclosedRunner(Runner):
         with context.world.watching(label, self._timeout_seconds), self._entered(), ExitStack() as stack:
             stack.enter_context(rng_state_kept(context.device))
             stack.enter_context(torch.autocast(context.device.type, enabled=False))
-            if self._script.writes(call.names) != call.writes:
+            if call.is_outdated():
                 self._refuse(call, "its parameters were changed in between")
             if torch.is_grad_enabled():
                 stack.enter_context(self._as_at_forward(call))
@@ -319,7 +331,7 @@ class EnclosedRunner(Runner):
     ) -> list[Tensor | None]:
         """For `create_graph=True`, every rank runs the plain model again, on the script's own tensors."""
         form, exchange = call.form, self._exchange
-        if form.effects.draws or (self._analysis.structure.batch_norm and form.paths.route != "slices"):
+        if call.has_drawn or (self._analysis.structure.batch_norm and form.paths.route != "slices"):
             self._refuse(
                 call, "create_graph=True needs a second forward, with the same dropout and statistics"
             )
@@ -357,7 +369,7 @@ class EnclosedRunner(Runner):
                 call, "that needs a second forward, and its graph is freed or its state has changed since"
             )
         assert call.attributes is not None
-        now = Snapshot([call.form.workload.model.get_submodule(call.form.entry.path)])
+        now = Snapshot([call.form.workload.model.get_submodule(call.form.entry.path)], with_hooks=True)
         call.attributes.restore()
         try:
             yield
@@ -371,11 +383,13 @@ class EnclosedRunner(Runner):
         )
 
 
-def _unchanged(module: nn.Module, arguments: Arguments) -> Callable[[], bool]:
+def _unchanged(module: nn.Module, arguments: Arguments, attributes: Snapshot) -> Callable[[], bool]:
     def modes() -> list[bool]:
         return [each.training for each in module.modules()]  # `train()` may do more than set these.
 
-    tensors = [each for each in tensors_in(arguments) if type(each) is Tensor]
+    statistics = statistics_of(module)
+    held = (each for each in attributes.held if id(each) not in statistics)
+    tensors = [each for each in (*tensors_in(arguments), *held) if type(each) is Tensor]
     before = modes(), list(map(version, tensors))
     return lambda: before == (modes(), list(map(version, tensors)))
 

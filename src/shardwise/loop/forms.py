@@ -16,10 +16,10 @@ from shardwise.analysis.rows.verdict import RowAnalysis
 from shardwise.analysis.side_effects import SideEffects, find_side_effects
 from shardwise.analysis.tracer import NeedsBackward
 from shardwise.data.batch_format import batch_formats, opaque
-from shardwise.data.tree import map_tensors
+from shardwise.data.tree import map_tensors, rebuilt
 from shardwise.engine.paths import Finding, Paths
 from shardwise.errors import LayoutError
-from shardwise.loop.placement import USE_REPLICAS
+from shardwise.loop.plain_replicas import USE_REPLICAS
 from shardwise.model.entry import Arguments, Entry
 from shardwise.model.no_collectives import collectives_refused
 from shardwise.model.probe import probing
@@ -71,7 +71,7 @@ def example_of(arguments: Arguments) -> Arguments:
     def detached(tensor: Tensor) -> Tensor:
         return tensor.detach().requires_grad_(tensor.requires_grad)
 
-    example: Arguments = map_tensors(detached, gathered(arguments))
+    example: Arguments = rebuilt(map_tensors(detached, gathered(arguments)))
     return example
 
 
@@ -150,4 +150,4 @@ def _side_effects(workload: Workload) -> SideEffects:
                 return find_side_effects(probe, rows)
         except (Exception, NeedsBackward):
             continue
-    return SideEffects(draws=True, keeps=True, keeps_gradients=True)
+    return SideEffects(keeps=True, keeps_gradients=True)

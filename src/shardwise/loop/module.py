@@ -15,20 +15,18 @@ from torch.optim import Optimizer
 
 from shardwise.engine.ownership import check_unowned
 from shardwise.errors import InputError
-from shardwise.integrations.transformers.models import is_library_code
+from shardwise.integrations.transformers.models import generates_without_gradients, is_library_code
+from shardwise.loop.first_call import can_move
 from shardwise.loop.gates import Gates, uncompiled
 from shardwise.loop.runtime import Runtime
 from shardwise.loop.start import Options
 from shardwise.model.entry import Entry
 from shardwise.model.units import unwrap
 from shardwise.planning.planner import read_layout
-from shardwise.profiling.capacity import free_bytes
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import POLICIES, PRECISION_CHOICES, Precision
 
 M = TypeVar("M", bound=nn.Module)
-_MOVED_SHARE = 0.25
-"""`to(device)` moves a model that takes up to this share of the device. A larger one waits for its plan."""
 
 
 def parallelize(
@@ -116,7 +114,13 @@ def _wrapper_class(runtime: Runtime) -> Any:
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
         return model.load_state_dict(state_dict, *args, **kwargs)
 
+    def generate(_self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and not generates_without_gradients(model):
+            return model.generate(*args, **kwargs)  # type: ignore[operator]
+        return runtime.call_whole("generate", args, kwargs)
+
     members: dict[str, Any] = {
+        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),  # As for a slice of a Sequential.
         "load_state_dict": load_state_dict,
         "__module__": kind.__module__,
         "__doc__": kind.__doc__,
@@ -130,7 +134,7 @@ def _wrapper_class(runtime: Runtime) -> Any:
     for name in _own_methods(kind):
         members[name] = _entering(runtime, name)
     if hasattr(model, "generate"):
-        members["generate"] = lambda _, *args, **kwargs: runtime.call_whole("generate", args, kwargs)
+        members["generate"] = generate
     return new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
 
 
@@ -146,9 +150,13 @@ def _own_methods(kind: type) -> list[str]:
 def _entering(runtime: Runtime, name: str) -> Callable[..., Any]:
     @wraps(getattr(type(runtime.model), name))
     def method(_self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if runtime.gates.are_open or not (name == "forward" or runtime.is_planned_for(name, args, kwargs)):
-            return getattr(runtime.model, name)(*args, **kwargs)  # As a part of the script.
-        return runtime.call("", name, args, kwargs)
+        if runtime.gates.are_open:
+            return getattr(runtime.model, name)(*args, **kwargs)
+        return (
+            runtime.call("", name, args, kwargs)
+            if name == "forward"
+            else runtime.call_method(name, args, kwargs)
+        )
 
     return uncompiled(method)
 
@@ -158,11 +166,3 @@ def _unless_too_large(runtime: Runtime, convert: Callable[[Tensor], Tensor]) -> 
     if runtime.plan is not None or can_move(runtime.model, runtime.world.device):
         return convert
     return lambda tensor: tensor.to(convert(torch.empty(0, dtype=tensor.dtype)).dtype)
-
-
-def can_move(model: nn.Module, device: torch.device) -> bool:
-    """Whether all of a model may go to the device before it has a plan."""
-    parameters = list(model.parameters())
-    sized = (each for each in parameters if not nn.parameter.is_lazy(each))
-    is_large = device.type == "cuda" and sum(x.nbytes for x in sized) > _MOVED_SHARE * free_bytes(device, 1)
-    return not (is_large or any(each.is_meta for each in parameters))

@@ -69,6 +69,8 @@ class Pass:
 
     def _fresh(self) -> Any:
         """Each stage and each slice runs the call anew, which may write to its arguments."""
+        if self._form.effects.keeps:  # Then it runs only once, and the script may look into its own lists.
+            return map_tensors(lambda x: x.clone() if x.requires_grad else x, self._arguments)
         writes = self._form.paths.rows.writes_batch
         return rebuilt(map_tensors(Tensor.clone, self._arguments) if writes else self._arguments)
 

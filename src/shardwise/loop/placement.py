@@ -14,8 +14,6 @@ from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.full_tensor import ShardedTensors
 from shardwise.spec.shard import ShardSpec
 
-USE_REPLICAS = "Plain replicas can: layout='dp=N,zero=0,microbatches=1'."
-
 
 @dataclass(frozen=True, eq=False)
 class Placement:

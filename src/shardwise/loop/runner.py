@@ -17,9 +17,10 @@ from shardwise.data.tree import map_tensors, tensors_in
 from shardwise.errors import LayoutError
 from shardwise.loop.exchange import ScriptExchange
 from shardwise.loop.forms import Form, Forms, example_of
-from shardwise.loop.placement import USE_REPLICAS
+from shardwise.loop.plain_replicas import USE_REPLICAS
 from shardwise.model.entry import Arguments, tensors_of
 from shardwise.model.rerun import statistics_kept
+from shardwise.model.rng import draws_noticed
 from shardwise.model.watch import Watch
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.routes.task import Taken
@@ -41,6 +42,8 @@ class Attempt:
     """Those through which gradients leave the model other than to its parameters and arguments."""
     outline: Any = None
     """Of the result, from a rank that has it, for those that do not."""
+    has_drawn: bool = False
+    """Some rank took random numbers."""
 
 
 A = TypeVar("A", bound=Attempt)
@@ -52,6 +55,7 @@ class _Report(NamedTuple):
     wrote_batch: bool
     foreign_edges: frozenset[int]
     outline: Any
+    has_drawn: bool
 
     def merged(self, other: "_Report") -> "_Report":
         return _Report(
@@ -60,6 +64,7 @@ class _Report(NamedTuple):
             self.wrote_batch or other.wrote_batch,
             self.foreign_edges | other.foreign_edges,
             self.outline or other.outline,
+            self.has_drawn or other.has_drawn,
         )
 
 
@@ -103,6 +108,7 @@ class Runner(ABC):
     def _watched(self, form: Form, arguments: Arguments, seed: int, attempt: Callable[[], A]) -> A:
         """An attempt whose paths analysis has seen."""
         label, paths, buffers = str(form.entry), form.paths, self.model.buffers
+        device = self._context.device
         inputs = [each for each in tensors_in(arguments) if type(each) is Tensor]
         around: AbstractContextManager[None] = nullcontext()
         while True:
@@ -110,7 +116,7 @@ class Runner(ABC):
             paths.begin()
             # A script's `checkpoint` ends its second run of the call early, by an exception.
             guarded = nullcontext() if is_in_backward() else self._context.in_collectives()
-            with guarded, around, rng_state_kept(self._context.device):
+            with guarded, around, rng_state_kept(device), draws_noticed(device) as draws:
                 made = attempt()
             examples: list[Arguments] = []  # Gathered only if some rank needs it.
             own = _Report(
@@ -119,6 +125,7 @@ class Runner(ABC):
                 wrote_batch=batch_versions != list(map(version, inputs)),
                 foreign_edges=frozenset({made.foreign_edges}),
                 outline=made.outline,
+                has_drawn=draws.any,
             )
             report = self._context.world.all_reduce_object(label, own, _Report.merged)
             if not (report.has_new_path and self._revise(form, arguments, examples, report)):
@@ -130,7 +137,9 @@ class Runner(ABC):
                 f"microbatches cannot change it as the whole batch would. {USE_REPLICAS}"
             )
         self._check_foreign_edges(label, report.foreign_edges)
-        made.outline = report.outline
+        made.outline, made.has_drawn = report.outline, report.has_drawn
+        if report.has_drawn:  # As on one device, the script's numbers move on only then.
+            torch.empty(1, device="cpu").uniform_()
         return made
 
     def _revise(self, form: Form, arguments: Arguments, examples: list[Arguments], report: _Report) -> bool:

@@ -25,6 +25,7 @@ from shardwise.distributed.world import process_state, world
 from shardwise.errors import InputError, RankError, ShardwiseWarning
 from shardwise.integrations.transformers.models import returns_kv_cache
 from shardwise.loop.agreement import agreed_seed, check_same_gradient, start_alike
+from shardwise.loop.first_call import FirstCall, can_move
 from shardwise.loop.forms import Form, example_of
 from shardwise.loop.gates import Gates
 from shardwise.loop.observer import Observer, observer
@@ -55,6 +56,8 @@ class Runtime:
             if self._options.init_from and not self._is_empty:
                 load_weights(model, self._options.init_from, self.world)
                 self._options = replace(self._options, init_from=None)
+            self._fits = self.world.all_reduce_object("parallelize", can_move(model, self.world.device), min)
+        self._first = FirstCall(model)
         self._trainable = {id(each) for each in model.parameters() if each.requires_grad}
         self._started: Started | None = None
         self._planned: Entry | None = None
@@ -71,6 +74,9 @@ class Runtime:
         if self._is_empty:
             self._undo.enter_context(model.register_load_state_dict_pre_hook(_refuse_while_empty))
         _gather_for_functions()
+        if self.world.device.type == "cuda" and self.world.size > 1:
+            # Each of autograd's threads numbers its nodes, so ranks could differ in their order.
+            torch.autograd.set_multithreading_enabled(False)
 
     @property
     def plan(self) -> Plan | None:
@@ -85,24 +91,20 @@ class Runtime:
         entry = self._entries.setdefault((path, method), self._new_entry(path, method))
         with self._calling(str(entry)):
             arguments = to_device(arguments_of(args, kwargs), self.world.device)
-            if self._started is None and _has_rows(arguments) and self._is_first_training(entry):
-                self._start(entry, arguments)
+            self._plan_if_due(entry, arguments)
             with self._observer.around_call(self.model):
                 result = self._route(entry, arguments)
         return result if self._options.precision == "fp32" else _widened(result)
 
-    def is_planned_for(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether a method of the model is the call that the plan is for, which the first one becomes."""
-        entry = self._entries.setdefault(("", method), Entry("", method))
-        if (
-            self._started is None
-            and torch.is_grad_enabled()
-            and _has_rows(given := arguments_of(args, kwargs))
-        ):
+    def call_method(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The first that the script calls is planned for. Any other runs as a part of the script."""
+        entry = self._entries.setdefault(("", method), self._new_entry("", method))
+        if self._started is None and torch.is_grad_enabled() and entry not in self._passed_over:
             with self._calling(str(entry)):
-                if entry not in self._passed_over and self._is_first_training(entry):
-                    self._start(entry, to_device(given, self.world.device))
-        return entry is self._planned
+                self._plan_if_due(entry, to_device(arguments_of(args, kwargs), self.world.device))
+        if entry is self._planned:
+            return self.call("", method, args, kwargs)
+        return getattr(self.model, method)(*args, **kwargs)
 
     def call_whole(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """For a method that only runs forwards, as `generate` does."""
@@ -139,13 +141,17 @@ class Runtime:
 
     def _route(self, entry: Entry, arguments: Arguments) -> Any:
         module = self.model.get_submodule(entry.path)
-        if self._started is None or not _has_rows(arguments) or returns_kv_cache(module, arguments):
+        if self._started is None or not _has_rows(arguments):
+            return self._run_whole(entry, arguments)
+        if returns_kv_cache(module, arguments):
+            self._warn_if_slow(entry, "asks for a key/value cache", "Pass use_cache=False.")
             return self._run_whole(entry, arguments)
         self._check_members()
         runner = self._started.runner
         is_planned = entry is self._planned and torch.is_grad_enabled() and runner.can_follow(arguments)
         if not (is_planned or (runner.can_split() and not has_objects(arguments))):
-            self._warn_if_slow(entry)
+            why = f"is not the call of {self._planned} that was planned for, or trains what was frozen then"
+            self._warn_if_slow(entry, why, "Plain dp splits any call.")
             return self._run_whole(entry, arguments)
         key, precision = self._key(entry, arguments, is_planned=is_planned), self._precision()
         seed = agreed_seed(runner.model.context.world, str(entry), key, arguments)
@@ -156,12 +162,42 @@ class Runtime:
                 return self._run(runner, form, arguments, seed)
         return self._run_whole(entry, arguments)
 
+    def _plan_if_due(self, entry: Entry, arguments: Arguments) -> None:
+        if not _has_rows(arguments):
+            return
+        if (
+            self._started is not None
+            and torch.is_grad_enabled()
+            and self._first.is_dwarfed_by(entry, arguments)
+        ):
+            self._first.note_planned(entry, arguments)
+            if self._started.can_start_again:
+                self._started.runner.close(self.world.device)
+                self._undo.close()
+                self._started, self._forms = None, {}
+            elif self.world.rank == 0 and self.world.size > 1:
+                warnings.warn(
+                    f"This call of {entry} has far more rows than the first, for which "
+                    f"{self._started.plan.layout} was planned, so it may be slow or not fit. Check shapes "
+                    "before parallelize.",
+                    ShardwiseWarning,
+                    stacklevel=6,
+                )
+        if self._started is None and self._is_first_training(entry):
+            self._start(entry, arguments)
+
     def _is_first_training(self, entry: Entry) -> bool:
+        """A model that is frozen, or cannot run without a plan, is planned at any call."""
         if self._is_empty:
-            return True  # Only a plan gives the parameters their values.
+            return True
+        parameters = list(self.model.parameters())
+        if entry in self._passed_over or any(map(nn.parameter.is_lazy, parameters)):
+            return False
+        is_frozen = not (self._trainable or any(each.requires_grad for each in parameters))
+        if (is_frozen and self.world.size > 1) or not self._fits:
+            return True
         is_trained = any(each.requires_grad for each in self.model.get_submodule(entry.path).parameters())
-        is_lazy = any(map(nn.parameter.is_lazy, self.model.parameters()))
-        return torch.is_grad_enabled() and is_trained and not is_lazy and entry not in self._passed_over
+        return torch.is_grad_enabled() and is_trained and not self._first.should_wait(entry)
 
     def _start(self, entry: Entry, arguments: Arguments) -> None:
         agreed_seed(self.world, str(entry), None, arguments)
@@ -188,6 +224,7 @@ class Runtime:
             self._passed_over.add(entry)
             return
         self._planned = entry
+        self._first.note_planned(entry, arguments)
         self._reading.follow(self._started.plan, self._started.runner.exchange)
         self._forms[self._key(entry, arguments, is_planned=True)] = self._started.runner.forms.first(
             entry, precision
@@ -209,8 +246,6 @@ class Runtime:
 
     def _run(self, runner: Runner, form: Form, arguments: Arguments, seed: int) -> Any:
         result, ranks = runner.run(form, arguments, seed), runner.model.context.world
-        if form.effects.draws:
-            torch.empty(1, device="cpu").uniform_()  # So that the next call has another seed.
         if not form.has_run and ranks.size > 1:
             for each in tensors_of(result):
                 if not isinstance(each, Rows) and each.grad_fn is not None:
@@ -261,7 +296,7 @@ class Runtime:
                     "training call. Do that earlier, or parallelize a copy.deepcopy(model)."
                 )
 
-    def _warn_if_slow(self, entry: Entry) -> None:
+    def _warn_if_slow(self, entry: Entry, why: str, remedy: str) -> None:
         assert self._started is not None
         layout = self._started.plan.layout
         if (
@@ -272,9 +307,8 @@ class Runtime:
         ):
             self._warned.add(entry)
             warnings.warn(
-                f"{layout} was planned for {self._planned} as it was first called. This call of {entry} "
-                "differs, or trains parameters that were frozen then, so every rank computes all of it. The "
-                "result is the same, but it is slow. Plain dp splits any call.",
+                f"This call of {entry} {why}, so under {layout} every rank computes all of it. The result is "
+                f"the same, but it is slow. {remedy}",
                 ShardwiseWarning,
                 stacklevel=6,
             )

@@ -1,5 +1,6 @@
 """The parameter objects that a script holds, beside those that the engine computes with."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -84,7 +85,8 @@ class ScriptParameters:
                 parameter, Cell(placement, shard.tensor.data if shard else nothing)
             )
         self._published = self.writes(self.by_name)
-        self._hooks = [register_optimizer_step_pre_hook(lambda optimizer, *_: self._adopt(optimizer))]
+        adopt = weakref.WeakMethod(self._adopt)  # torch keeps a global hook for good.
+        self._hooks = [register_optimizer_step_pre_hook(lambda x, *_: (method := adopt()) and method(x))]
         self._optimizers: set[int] = set()
         for optimizer in optimizers_of(self.by_name.values()):
             self._adopt(optimizer)
@@ -166,6 +168,7 @@ class ScriptParameters:
             self._optimizers.add(id(optimizer))
             if hasattr(optimizer, "_optimizer_state_dict_post_hooks"):
                 self._hooks.append(optimizer.register_state_dict_post_hook(_pin_optimizer_state))
+                self._hooks.append(optimizer.register_load_state_dict_post_hook(self._adopt))
 
 
 def optimizers_of(parameters: Iterable[Tensor]) -> list[Optimizer]:
@@ -179,12 +182,14 @@ def optimizers_of(parameters: Iterable[Tensor]) -> list[Optimizer]:
     return sorted(found, key=lambda each: (held(each), type(each).__name__))
 
 
-def pin_state(_module: nn.Module, state: dict[str, Any], *_: Any) -> None:
+def pin_state(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     """A hook that gathers a `state_dict`, so that one rank can then save it. Writes still reach the model."""
-    pinned: dict[Cell, Sharded] = {}
-    for key, value in state.items():
-        if type(value) is Sharded:
-            state[key] = pinned[value.cell] = pinned[value.cell] if value.cell in pinned else value.pinned()
+    for key in (prefix + name for name in own_parameters(module)):
+        if type(value := state.get(key)) is Sharded:
+            tied = (
+                x for x in state.values() if type(x) is Sharded and x.cell is value.cell and x is not value
+            )
+            state[key] = next(tied, value).pinned()
 
 
 def _pin_optimizer_state(_optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -24,8 +24,11 @@ from shardwise._torch_compat import (
 from shardwise.analysis.update.operators import base_name, is_pointwise, takes_only_shape, works_on_lists
 from shardwise.data.tree import map_tensors, tensors_in, with_tensors
 from shardwise.errors import LayoutError
-from shardwise.loop.placement import USE_REPLICAS, Cell, totals
+from shardwise.loop.placement import Cell, totals
+from shardwise.loop.plain_replicas import USE_REPLICAS
 
+_NOT_LOCAL = frozenset({torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output})
+"""torch counts `equal` as pointwise."""
 _UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 
 
@@ -59,7 +62,7 @@ class Sharded(Tensor):
         """An alias that one rank can read or save without the others."""
         alias = Sharded(self.cell, self, self.view_of)
         if not self.cell.placement.is_replicated:
-            alias._pinned = self.cell.writes, self._whole_base().to("cpu", copy=True)
+            alias._pinned = self.cell.writes, self._whole_base().to("cpu", copy=not self._is_pinned)
         return alias
 
     def _viewed(self, base: Tensor) -> Tensor:
@@ -243,7 +246,7 @@ class _Operation:
         """One of the operands' cells if the operator can run on each rank's part, and else None."""
         func, first = self._func, next((x for x in operands if isinstance(x, Sharded)), None)
         is_elementwise = is_pointwise(func) or takes_only_shape(func) or func is _UNSCALE
-        if first is None or not is_elementwise or torch.Tag.nondeterministic_seeded in func.tags:
+        if first is None or not is_elementwise or not _NOT_LOCAL.isdisjoint(func.tags):
             return None
         if self._kwargs.get("device", first.device) not in (None, first.device) or not first.ndim:
             return None

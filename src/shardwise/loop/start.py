@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise._torch_compat import gradient_hooks_set_aside, swap_contents
+from shardwise._torch_compat import gradient_hooks_set_aside, own_parameters, swap_contents
 from shardwise.analysis.analyse import ModelAnalysis
 from shardwise.analysis.update.check import is_known
 from shardwise.checkpoint.init_from import open_source
@@ -21,7 +21,7 @@ from shardwise.distributed.errors import is_lost_contact
 from shardwise.distributed.world import FOREVER_SECONDS, World
 from shardwise.errors import LayoutError, ShardwiseError, ShardwiseWarning
 from shardwise.loop.enclosed import EnclosedRunner, Entered
-from shardwise.loop.placement import USE_REPLICAS
+from shardwise.loop.plain_replicas import USE_REPLICAS, is_replicated, replicated_layouts
 from shardwise.loop.replicated import ReplicatedRunner
 from shardwise.loop.runner import Runner
 from shardwise.loop.script_parameters import (
@@ -34,9 +34,11 @@ from shardwise.loop.script_parameters import (
 from shardwise.model.entry import Arguments, Entry
 from shardwise.model.optimizer import state_device, states_in
 from shardwise.model.out_of_memory import is_out_of_memory
+from shardwise.model.patching import set_data
 from shardwise.model.placeholders import stand_ins_for_empty
 from shardwise.parallel.apply import apply_plan
 from shardwise.parallel.context import ParallelContext
+from shardwise.profiling.capacity import free_bytes
 from shardwise.setup.agreement import agreed_workload
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.setup.planning import LAYOUT_VARIABLE, ProfiledJob, profile_and_plan
@@ -71,6 +73,12 @@ class Started:
     job: ProfiledJob
     plan: Plan
 
+    @property
+    def can_start_again(self) -> bool:
+        """Nothing was taken apart or tied to other ranks, and another call might lead to another layout."""
+        is_alone = isinstance(self.runner, ReplicatedRunner) and self.plan.layout.devices == 1
+        return is_alone and _is_auto(self.job.arguments)
+
 
 def start(
     model: nn.Module,
@@ -86,15 +94,19 @@ def start(
     should_plan: Callable[[TrainerArguments], bool],
 ) -> Started | None:
     """`precision` is the call's: that of `options`, or of the script's own autocast."""
+    if is_frozen := not trainable:  # Set-up needs a backward.
+        trainable = [each for each in model.parameters() if each.is_floating_point()]
     with ExitStack() as stack:
+        stack.enter_context(torch.enable_grad())
         stack.enter_context(gradient_hooks_set_aside(model.parameters()))
         for parameter in trainable:  # A GAN freezes one network while it trains the other.
             stack.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_()
-        optimizer = _optimizer_to_price(options, trainable)
+        optimizer = torch.optim.SGD(trainable) if is_frozen else _optimizer_to_price(options, trainable)
         arguments = replace(options, precision=precision).for_trainer(model, optimizer, entry, example)
         if not should_plan(arguments):
             return None
+        _leave_room(model, world.device)
         workload = agreed_workload(arguments, world)
         try:
             job, plan = profile_and_plan(arguments, workload, world)
@@ -109,7 +121,7 @@ def start(
                     stacklevel=6,
                 )
             return None
-        plan = world.run_on_rank0("parallelize", lambda: _serving(job, plan, world))
+        plan = world.run_on_rank0("parallelize", lambda: _serving(job, plan, world, is_frozen=is_frozen))
         if world.rank == 0:
             announce(job, plan)
         try:
@@ -132,6 +144,15 @@ def load_weights(model: nn.Module, init_from: str | os.PathLike[str], world: Wor
 
     with world.timeout(FOREVER_SECONDS):
         world.run_on_all("parallelize", read)
+
+
+def _leave_room(model: nn.Module, device: torch.device) -> None:
+    """A large model waits on the host, so that its shards have room beside it."""
+    here = [each for each in model.parameters() if each.is_cuda]
+    if here and sum(each.nbytes for each in here) > free_bytes(device, 1) / 3:
+        for parameter in here:
+            set_data(parameter, parameter.data.cpu())
+        torch.cuda.empty_cache()
 
 
 def _is_auto(arguments: TrainerArguments) -> bool:
@@ -158,24 +179,18 @@ def _optimizer_to_price(options: Options, trainable: list[nn.Parameter]) -> Opti
     return torch.optim.Adam(trainable)
 
 
-def _is_replicated(plan: Plan, devices: int) -> bool:
-    layout = plan.layout
-    return layout.microbatches == 1 and (layout.devices == 1 or (layout.dp == devices and not layout.zero))
-
-
-def _serving(job: ProfiledJob, plan: Plan, world: World) -> Plan:
-    """A script may use what the model keeps, and only some layouts let it."""
+def _serving(job: ProfiledJob, plan: Plan, world: World, *, is_frozen: bool) -> Plan:
+    """Plain replicas let a script use what the model keeps, and split a frozen model's calls at no cost."""
     effects = job.analysis.side_effects
     has_idle = 1 < plan.layout.devices < world.size
     is_served = not (effects.keeps_gradients or (has_idle and (effects.keeps or effects.reads_foreign)))
-    if is_served or _is_replicated(plan, world.size):
+    if (is_served and not is_frozen) or is_replicated(plan.layout, world.size):
         return plan
-    texts = f"dp={world.size},zero=0,microbatches=1", "single,microbatches=1"
-    for text in texts if _is_auto(job.arguments) else ():
+    for text in replicated_layouts(world.size) if _is_auto(job.arguments) else ():
         with suppress(ShardwiseError):
             if (replicated := job.plan(text)).fits:
                 return replicated
-    if has_idle:
+    if has_idle and not is_served:
         raise LayoutError(
             f"{plan.layout} leaves ranks idle, whose scripts would lack the tensors that the model keeps in "
             f"attributes or hooks. {USE_REPLICAS}"
@@ -188,7 +203,7 @@ def _apply(
 ) -> Runner:
     workload, model = replace(job.workload, precision=options.precision), job.workload.model
     analysis = job.analysis if workload.policy.rules.autocast else _without_autocast(job.analysis)
-    is_replicated = _is_replicated(plan, world.size) and not workload.policy.has_masters(model)
+    is_plain = is_replicated(plan.layout, world.size) and not workload.policy.has_masters(model)
     from_source = frozenset(name for name, x in workload.parameters.items() if options.init_from or x.is_meta)
     seed = world.run_on_rank0("parallelize", torch.initial_seed)
     source = open_source(model, options.init_from, seed, world) if from_source else None
@@ -199,7 +214,7 @@ def _apply(
     undo.callback(context.close)
     slots = Slots(model)
     gradients = {each: each.grad for each in slots.by_name.values()}
-    if is_replicated:
+    if is_plain:
         for empty, stand_in in stand_ins_for_empty(model, world.device).items():
             swap_contents(empty, stand_in)
     else:
@@ -215,11 +230,12 @@ def _apply(
             from_source=from_source,
             undo=undo,
         )
-        if is_replicated:
+        if is_plain:
             _follow_parameters(gradients)
             return ReplicatedRunner(parallel, analysis, options.timeout)
         script = ScriptParameters(slots, parallel, options.timeout)
-        undo.enter_context(model.register_state_dict_post_hook(pin_state))
+        for module in filter(own_parameters, model.modules()):
+            undo.enter_context(module.register_state_dict_post_hook(pin_state))
         return EnclosedRunner(parallel, analysis, script, entered, options.timeout)
     finally:
         slots.fill(slots.by_name)

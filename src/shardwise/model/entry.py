@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardwise.data.tree import leaves, tensors_in
+from shardwise.data.tree import leaves, rebuilt, tensors_in
 from shardwise.errors import InputError
 from shardwise.model.outline import taken_apart
 from shardwise.model.patching import override
@@ -49,11 +49,10 @@ class Entry:
             return getattr(model.get_submodule(self.path), self.method)(*args, **kwargs)
 
     def __call__(self, model: nn.Module, arguments: Arguments) -> Tensor:
-        result = self.run(model, arguments)
         if self._receive is not None:
-            self._receive(result)
+            self._receive(self.run(model, arguments))
             return torch.zeros(())
-        tensors = tensors_of(result)
+        tensors = tensors_of(self.run(model, rebuilt(arguments)))  # It may fill a list of the example's.
         has_loss = any(each.requires_grad and not each.ndim for each in tensors)
         terms = (each.detach() if has_loss and each.ndim else each for each in tensors)
         return sum((each.sum().real.float() / max(each.numel(), 1) for each in terms), torch.zeros(()))

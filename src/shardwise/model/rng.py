@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod, sqrt
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise._torch_compat import DispatchMode, argument_names, is_active
-from shardwise.data.rng_state import rng_state_kept, torch_generators
+from shardwise.data.rng_state import rng_digest, rng_state_kept, torch_generators
 
 _GOLDEN_RATIO = (sqrt(5) - 1) / 2
 _DROPOUT_RATES = {"dropout_p", "dropout"}
@@ -92,10 +93,42 @@ def seed_device(device: torch.device, seed: int) -> None:
 
 def seed_everything(device: torch.device, seed: int, *, even_if_fixed: bool = False) -> None:
     """Seeds torch, numpy and `random`. Inside `fixed_randomness` the last two restart from seed 0."""
+    draws = _draws.get()
+    if draws is not None:
+        draws.look()
     seed_device(device, seed)
     host_seed = seed if even_if_fixed else unless_fixed(seed)
     random.seed(host_seed)
     np.random.seed(host_seed & 0xFFFFFFFF)
+    if draws is not None:
+        draws.mark()
+
+
+class Draws:
+    """Whether any generator was drawn from, although `seed_everything` resets them time and again."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.any = False
+        self._device, self._marked = device, rng_digest(device)
+
+    def look(self) -> None:
+        self.any = self.any or rng_digest(self._device) != self._marked
+
+    def mark(self) -> None:
+        self._marked = self._marked if self.any else rng_digest(self._device)
+
+
+_draws: ContextVar[Draws | None] = ContextVar("draws", default=None)
+
+
+@contextmanager
+def draws_noticed(device: torch.device) -> Iterator[Draws]:
+    token = _draws.set(draws := Draws(device))
+    try:
+        yield draws
+        draws.look()
+    finally:
+        _draws.reset(token)
 
 
 def unless_fixed(seed: int) -> int:

@@ -63,6 +63,11 @@ def is_transformers_module(module: nn.Module) -> bool:
     return type(module).__module__.startswith("transformers.")
 
 
+def generates_without_gradients(model: nn.Module) -> bool:
+    """Whether its `generate` is that of transformers, or peft's way to reach it."""
+    return str(getattr(model.generate, "__module__", "")).startswith(("transformers.", "peft."))
+
+
 def can_generate(module: nn.Module) -> bool:
     """Whether it has the `generate` of its class, as language models do."""
     return hasattr(type(module), "generate") and "generate" not in vars(module)

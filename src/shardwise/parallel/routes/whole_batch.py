@@ -44,7 +44,8 @@ def run_whole_batch(task: Task, shares: Sequence[Any] | None, splits: Splits) ->
         result = splitter.run(whole_batch(task, exchange, shares), run_unit)
         return _roots(task, result, outcome) if is_last else Roots([], [])
 
-    with model.executor.batch():
+    # Each of autograd's threads numbers its nodes, so ranks could order a double backward differently.
+    with model.executor.batch(), torch.autograd.set_multithreading_enabled(False):
         # The sum over `dp` waits: started at a moment of each rank's own, it could cross an exchange.
         model.executor.run([forward], reduce=False)
     alive = ((number, each()) for number, each in enumerate(made))
