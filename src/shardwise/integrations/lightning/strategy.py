@@ -25,7 +25,8 @@ from shardwise.integrations.lightning.metrics import metrics_unsynced
 from shardwise.integrations.lightning.networks import Networks
 from shardwise.integrations.lightning.ranks import LaunchedEnvironment, join
 from shardwise.loop.agreement import keep_rng_alike, start_alike, take_rng_state
-from shardwise.loop.module import can_move, checked
+from shardwise.loop.first_call import can_move
+from shardwise.loop.module import checked
 from shardwise.loop.sharded import Sharded
 from shardwise.loop.start import Options, load_weights
 from shardwise.spec.plan import Plan
