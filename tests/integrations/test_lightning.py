@@ -9,7 +9,15 @@ import lightning
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    BaseFinetuning,
+    BasePredictionWriter,
+    EarlyStopping,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from torch import nn
 
 import shardwise
@@ -17,6 +25,7 @@ from shardwise.errors import InputError, ShardwiseWarning
 from shardwise.integrations.lightning import ShardwiseStrategy, versions
 from shardwise.spec.layout import parse_layout
 from tests.awkward import CLASSES, WIDTH
+from tests.beside_plain import Network
 from tests.integrations.lightning_modules import (
     Classifier,
     Gan,
@@ -31,6 +40,7 @@ from tests.integrations.lightning_modules import (
     weights_of,
 )
 from tests.loop.beside_plain import DP, FSDP, KEPT, TP, TWICE
+from tests.loop.test_scripts import tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
 
@@ -51,6 +61,74 @@ def test_fit(ranks, kind, layout):
     )
     for key, value in parse_layout(layout).fixed.items():
         assert {getattr(each, key) for each in layouts.values()} == {value}
+
+
+class Transfer(Classifier):
+    def build(self):
+        self.backbone, self.head = Network().requires_grad_(False), nn.Linear(CLASSES, CLASSES)
+
+    def scores(self, x):
+        with torch.no_grad():
+            features = self.backbone(x)
+        return self.head(features)
+
+
+def test_auto_takes_the_layout_that_splits_a_frozen_backbone_too(ranks):
+    assert check_script(ranks, fit, Transfer, "auto")[""].dp == 2
+
+
+class LanguageModel(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = tiny_llama()
+
+    def training_step(self, batch, _):
+        tokens = (batch[0].abs() * 10).long().clamp(1, 31)
+        labels = tokens.masked_fill(torch.arange(WIDTH, device=self.device) > 1 + batch[1][:, None], -100)
+        self.log("loss", loss := self.model(input_ids=tokens, labels=labels).loss)
+        return loss
+
+    def validation_step(self, batch, _):
+        tokens = self.model.generate(1 + batch[1][:, None], max_new_tokens=2)
+        self.log("val_loss", self.model(tokens).logits.mean())
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.01, eps=0.01)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=10)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}
+
+
+@pytest.mark.sweep(every=3)
+@pytest.mark.parametrize("layout", [TP, FSDP, TWICE])
+def test_a_language_model_that_generates_in_validation(ranks, layout):
+    check_script(ranks, fit, LanguageModel, layout)
+
+
+class Unfreezing(BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.network.stem)
+
+    def finetune_function(self, module, epoch, _optimizer):
+        if epoch == 1:
+            self.make_trainable(module.network.stem)
+
+
+CALLBACKS = {
+    "swa": lambda: StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1, device=None),
+    "averaging": WeightAveraging,
+    "unfreezing": Unfreezing,
+    "lr monitor": LearningRateMonitor,
+}
+
+
+@pytest.mark.corner
+@pytest.mark.parametrize("layout", [DP, FSDP])
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_lightnings_callbacks(ranks, name, layout):
+    def script(run, module):
+        return run.fit(module, callbacks=CALLBACKS[name](), max_epochs=3)
+
+    check_script(ranks, script, Regressor, layout)
 
 
 def test_one_device(ranks):

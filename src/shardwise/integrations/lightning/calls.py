@@ -2,8 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -13,13 +13,15 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from shardwise.distributed.world import process_state
-from shardwise.errors import RankError, ShardwiseWarning
+from shardwise.errors import LayoutError, NoFitError, RankError, ShardwiseWarning
 from shardwise.loop.module import checked
 from shardwise.loop.runtime import Runtime
 from shardwise.loop.start import Options
 from shardwise.model.entry import Arguments, Entry
 from shardwise.model.patching import override
 
+_NO_LIMIT_BYTES = 1 << 60
+"""A plan counts training's memory, which an evaluation does not need."""
 _Logged = tuple[str, str, Any, tuple[Any, ...], dict[str, Any]]
 """The path of a module, and the name, value and other arguments with which it called `log`."""
 
@@ -56,6 +58,8 @@ class StepRuntime(Runtime):
         self._loggers = tuple(path for path, each in modules if isinstance(each, LightningModule))
         self.takes_over: Callable[[str], bool] = lambda _: False
         """Asked with the path of the first training call. True if other runtimes have taken its place."""
+        self.has_other_calls = False
+        """The steps call much that the first call does not reach, and only plain `dp` splits that too."""
 
     def call(self, path: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_first = self.plan is None and self._is_first_training(Entry(path, method))
@@ -86,11 +90,25 @@ class StepRuntime(Runtime):
             return super()._is_first_training(entry)
 
     def _start(self, entry: Entry, arguments: Arguments) -> None:
+        options = self._options
+        if not self._stage.is_fitting and self._can_run_whole():
+            self._start_evaluation(entry, arguments)
+            return
+        if self.has_other_calls and options.layout == "auto" and self.world.size > 1:
+            self._options = replace(options, layout=self._replicas())
+            with suppress(LayoutError, NoFitError):
+                super()._start(entry, arguments)
+            self._options = options
+        if self.plan is None and entry not in self._passed_over:
+            super()._start(entry, arguments)
+
+    def _start_evaluation(self, entry: Entry, arguments: Arguments) -> None:
+        self._options = replace(self._options, layout=self._replicas(), memory_limit=_NO_LIMIT_BYTES)
         try:
             super()._start(entry, arguments)
-        except Exception as error:
-            if self._stage.is_fitting or isinstance(error, RankError) or not self._can_run_whole():
-                raise
+        except RankError:
+            raise
+        except Exception as error:  # Set-up also tries a training forward, which may need other arguments.
             self._passed_over.add(entry)
             if self.world.rank == 0:
                 warnings.warn(
@@ -98,6 +116,9 @@ class StepRuntime(Runtime):
                     ShardwiseWarning,
                     stacklevel=2,
                 )
+
+    def _replicas(self) -> str:
+        return f"dp={self.world.size},zero=0,microbatches=1"
 
     def _can_run_whole(self) -> bool:
         return all(each.device == self.world.device for each in self.model.parameters())

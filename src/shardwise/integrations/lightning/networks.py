@@ -73,6 +73,8 @@ class Networks:
     def _take_apart(self, path: str) -> bool:
         """With one optimizer, a module's own `forward` is taken to reach all its networks."""
         if not self._apart or not (path or self._has_optimizers):
+            is_partial = _numel(self._module.get_submodule(path)) < (1 - _LOOSE_SHARE) * _numel(self._module)
+            self._runtimes[""].has_other_calls = is_partial or self._has_optimizers
             return False
         self._runtimes.pop("").close()
         for name, network in self._apart.items():
@@ -112,8 +114,12 @@ def separate_networks(module: nn.Module, optimizers: Sequence[Optimizer]) -> dic
         return {}
     if any(map(nn.parameter.is_lazy, everything)):
         return {}
-    is_covered = sum(each.numel() for each in loose) <= _LOOSE_SHARE * sum(x.numel() for x in everything)
+    is_covered = sum(each.numel() for each in loose) <= _LOOSE_SHARE * _numel(module)
     return networks if is_covered else {}
+
+
+def _numel(module: nn.Module) -> int:
+    return sum(each.numel() for each in module.parameters())
 
 
 def _has_forward(module: nn.Module) -> bool:

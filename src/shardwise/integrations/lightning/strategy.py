@@ -35,9 +35,6 @@ from shardwise.whole_batch.rows import gathered
 
 T = TypeVar("T")
 
-_NO_LIMIT_BYTES = 1 << 60
-"""A plan counts training's memory, which an evaluation does not need."""
-
 
 class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
     """Trains a LightningModule under any layout, with one device's result on the global batch.
@@ -225,20 +222,14 @@ class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
         with self._world.watching(name, self._options.timeout):
             keep_rng_alike(self._world, name)
         if self._networks is None and not module.trainer.sanity_checking:
-            self._networks = Networks(module, self._stage_options(), self.optimizers, self._stage)
+            is_synced = self._options.sync_batch_norm or self._layer_sync is not None
+            options = replace(self._options, sync_batch_norm=is_synced)
+            self._networks = Networks(module, options, self.optimizers, self._stage)
         self._stage.is_in_step = True
         try:
             return gathered(step(*args, **kwargs))  # A callback may read it on one rank alone.
         finally:
             self._stage.is_in_step = False
-
-    def _stage_options(self) -> Options:
-        options = self._options
-        options = replace(options, sync_batch_norm=options.sync_batch_norm or self._layer_sync is not None)
-        if self._stage.is_fitting or self._waits_for_plan():
-            return options
-        layout = f"dp={self.world_size},zero=0,microbatches=1,recompute=0"
-        return replace(options, layout=layout, memory_limit=_NO_LIMIT_BYTES)
 
     def _combined(self, label: str, value: T, combine: Callable[[T, T], T]) -> T:
         if self._world is None:
