@@ -220,14 +220,15 @@ class Outcome:
     @classmethod
     def of(cls, trainer):
         logs = [
-            {k: v for k, v in log.items() if not k.endswith(_TIMINGS)} for log in trainer.state.log_history
+            {key: float(value) for key, value in log.items() if not key.endswith(_TIMINGS)}
+            for log in trainer.state.log_history
         ]
         return cls(logs, {name: x.cpu().clone() for name, x in trainer.model.state_dict().items()})
 
     def check(self, wanted, rel=2e-4):
-        assert [sorted(log) for log in self.logs] == [sorted(log) for log in wanted.logs]
+        assert [sorted(log) for log in self.logs] == [sorted(log) for log in wanted.logs], self.logs
         for log, wanted_log in zip(self.logs, wanted.logs, strict=True):
-            assert log == pytest.approx(wanted_log, rel=rel, abs=rel / 20)
+            assert log == pytest.approx(wanted_log, rel=rel, abs=rel / 20), (log, wanted_log)
         torch.testing.assert_close(self.weights, wanted.weights, rtol=0, atol=rel / 100)
 
 

@@ -28,8 +28,11 @@ SAVES = {"save_strategy": "steps", "save_steps": 2}
     ],
 )
 def test_a_run_resumed_under_another_layout_matches_an_unbroken_one(ranks, tmp_path, job, first, second):
-    ranks(2, trained, job, tmp_path / "first", {"layout": first}, **SAVES)
-    resume = {"resume": tmp_path / "first/checkpoint-2", **SAVES}
+    # Within an epoch, the stock trainer does not restore a collator's random numbers either.
+    step = 3 if job == "masked" else 2
+    saves = SAVES | {"save_steps": step}
+    ranks(2, trained, job, tmp_path / "first", {"layout": first}, **saves)
+    resume = {"resume": tmp_path / f"first/checkpoint-{step}", **saves}
     if second is None:  # As under plain python.
         outcome = ranks(1, trained, job, tmp_path / "second", {}, **resume)[0]
     else:
@@ -122,3 +125,37 @@ def test_a_model_that_fits_no_device_trains_evaluates_and_is_saved(ranks, tmp_pa
     assert ranks(2, run) == pytest.approx([loss] * 2, rel=1e-5)
     saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours/final")
     torch.testing.assert_close(saved.state_dict(), trainer.model.state_dict())
+
+
+@pytest.mark.corner
+def test_an_empty_model_gets_adapters_and_is_whole_after_training(ranks, tmp_path):
+    def empty():
+        cls, arguments, parts, settings = hosts.sft(lora=True)
+        with shardwise.empty_weights():
+            parts["model"] = hosts.llama()
+        parts["peft_config"].init_lora_weights = True
+        return cls, arguments, parts, settings
+
+    hosts.llama().save_pretrained(tmp_path / "start")
+    outcome = ranks(2, trained, empty, tmp_path, {"layout": "fsdp=2", "init_from": tmp_path / "start"})[1]
+    head = outcome.weights["base_model.model.lm_head.weight"]
+    torch.testing.assert_close(head, hosts.llama().lm_head.weight)
+    assert all(each.any() for name, each in outcome.weights.items() if "lora_" in name)
+
+
+@pytest.mark.corner
+def test_the_weights_come_back_where_the_optimizers_state_does_not_fit(ranks, tmp_path):
+    def job():
+        return hosts.causal(model=hosts.llama(**WIDE))
+
+    def run():
+        options, settings = {"layout": "pp=2"}, {"max_steps": 1}
+        measuring = build(job, tmp_path, options, **settings)
+        measuring.train()
+        trainer = build(job, tmp_path, options | {"memory_limit": measuring.plan.peak_bytes}, **settings)
+        trainer.train()
+        assert measuring.optimizer.state
+        assert not trainer.optimizer.state
+        Outcome.of(trainer).check(Outcome.of(measuring))
+
+    ranks(2, run)

@@ -41,7 +41,7 @@ class Weighted(transformers.Trainer):
         outputs = model(**inputs)
         weight = torch.tensor([1.0, 2.0, 5.0], device=labels.device)
         loss = torch.nn.functional.cross_entropy(outputs.logits, labels, weight)
-        self.log({"mean_logit": outputs.logits.mean().item()})
+        self.log({"mean_logit": outputs.logits.mean().detach(), "own_loss": loss.item()})
         return (loss, outputs) if return_outputs else loss
 
 
@@ -61,6 +61,42 @@ class Stream(torch.utils.data.IterableDataset):
         return self.rows
 
 
+def translation():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=32, dropout_rate=0, decoder_start_token_id=0, **sizes)
+    model = transformers.T5ForConditionalGeneration(config)
+    rows = [row | {"labels": row["input_ids"][::-2]} for row in hosts.tokenized(0)]
+    parts = {
+        "model": model,
+        "train_dataset": rows,
+        "eval_dataset": rows[:10],
+        "data_collator": transformers.DataCollatorForSeq2Seq(hosts.tokenizer(), model),
+        "compute_metrics": lambda prediction: {"generated": prediction.predictions.clip(0).sum()},
+    }
+    settings = {"predict_with_generate": True, "generation_max_length": 5}
+    return transformers.Seq2SeqTrainer, transformers.Seq2SeqTrainingArguments, parts, settings
+
+
+def experts():
+    """Its router's loss mixes rows."""
+    cls, arguments, parts, _ = hosts.sft()
+    config = transformers.MixtralConfig(**hosts.SIZES, num_key_value_heads=2, num_local_experts=4)
+    parts["model"] = transformers.MixtralForCausalLM(config)
+    return cls, arguments, parts, {"router_aux_loss_coef": 0.1, "gradient_accumulation_steps": 2}
+
+
+def two_tasks():
+    from sentence_transformers.sentence_transformer import losses
+
+    cls, arguments, parts, settings = hosts.sentences()
+    pairs, model = parts.pop("eval_dataset"), parts["model"]
+    scored = parts["train_dataset"].add_column("score", [number / hosts.ROWS for number in range(hosts.ROWS)])
+    parts["train_dataset"] = parts["eval_dataset"] = {"pairs": pairs, "scored": scored}
+    parts["loss"] = {"pairs": parts["loss"], "scored": losses.CosineSimilarityLoss(model)}
+    return cls, arguments, parts, settings | {"multi_dataset_batch_sampler": "round_robin"}
+
+
 SCRIPTS = {
     "own loss": (partial(with_class, Weighted), {}),
     "own prediction": (partial(with_class, OwnPrediction), {}),
@@ -68,16 +104,25 @@ SCRIPTS = {
     "model_init": (lambda: hosts.causal(model=None, model_init=lambda: hosts.llama()), {}),
     "label smoothing": (hosts.causal, {"label_smoothing_factor": 0.1, "eval_on_start": True}),
     "by length": (hosts.causal, {"train_sampling_strategy": "group_by_length", "max_grad_norm": 0}),
+    "generation": (translation, {}),
+    "experts": (experts, {}),
+    "two tasks": (two_tasks, {}),
 }
 
 
-@pytest.mark.sweep(every=3)
+@pytest.mark.sweep(every=9)
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_matches_its_stock_run(ranks, tmp_path, name):
     job, settings = SCRIPTS[name]
     wanted = trained(job, tmp_path, **SHORT | settings)
     for outcome in ranks(2, trained, job, tmp_path, FSDP, **SHORT | settings):
         outcome.check(wanted)
+
+
+@pytest.mark.corner
+def test_an_idle_rank_gets_the_logs_and_the_weights(ranks, tmp_path):
+    for outcome in ranks(2, trained, "sft", tmp_path, {"layout": "single,microbatches=2"}):
+        outcome.check(stock("sft"))
 
 
 class Sampler(transformers.TrainerCallback):
@@ -139,7 +184,7 @@ def test_a_launched_script_matches(tmp_path, launcher):
     script.write_text(
         "import sys, json, shardwise\n"
         "from tests.integrations.hosts import trained\n"
-        "outcome = trained('causal', sys.argv[1], {}, save_strategy='steps', save_steps=4)\n"
+        "outcome = trained('causal', sys.argv[1], {}, dataloader_num_workers=1, save_strategy='steps', save_steps=4)\n"
         "if shardwise.is_main():\n"
         "    open(sys.argv[1] + '/logs.json', 'w').write(json.dumps(outcome.logs))\n"
     )
