@@ -60,7 +60,7 @@ def train(contender: str, workload_name: str, layout) -> dict:
         trainer.train()
     seconds = [end - start for start, end in pairwise(ends[WARM_UP_STEPS - 1 :])]
     return {
-        "step_seconds": list(map(max, *world().all_gather_object("times", seconds))),
+        "step_seconds": list(map(max, zip(*world().all_gather_object("times", seconds), strict=True))),
         "losses": [log["loss"] for log in trainer.state.log_history if "loss" in log],
         "plan": getattr(trainer, "plan", None),
     }

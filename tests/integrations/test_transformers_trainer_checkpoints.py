@@ -155,7 +155,7 @@ def test_the_weights_come_back_where_the_optimizers_state_does_not_fit(ranks, tm
         trainer = build(job, tmp_path, options | {"memory_limit": measuring.plan.peak_bytes}, **settings)
         trainer.train()
         assert measuring.optimizer.state
-        assert not trainer.optimizer.state, (measuring.plan.memory, trainer.plan.memory)
+        assert not trainer.optimizer.state
         Outcome.of(trainer).check(Outcome.of(measuring))
 
     ranks(2, run)

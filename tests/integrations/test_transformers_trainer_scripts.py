@@ -184,7 +184,7 @@ def test_a_launched_script_matches(tmp_path, launcher):
     script.write_text(
         "import sys, json, shardwise\n"
         "from tests.integrations.hosts import trained\n"
-        "outcome = trained('causal', sys.argv[1], {}, dataloader_num_workers=1, save_strategy='steps', save_steps=4)\n"
+        "outcome = trained('causal', sys.argv[1], {}, save_strategy='steps', dataloader_num_workers=1)\n"
         "if shardwise.is_main():\n"
         "    open(sys.argv[1] + '/logs.json', 'w').write(json.dumps(outcome.logs))\n"
     )

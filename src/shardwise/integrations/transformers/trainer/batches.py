@@ -1,6 +1,7 @@
 """The host's global batches, which remember their examples so that the engine can collate each slice anew."""
 
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -22,8 +23,9 @@ class GlobalBatch(dict[str, Any]):
 
     collated: Any = None
     """What the collator returned."""
+    examples = 0
     rows: list[Any] | None = None
-    """None if collating them again would give other values."""
+    """Only if slices gain by being collated apart, and collating draws no random numbers."""
     collate: Any = None
     _seal: list[tuple[Any, Any]] | None = None
 
@@ -37,13 +39,6 @@ class GlobalBatch(dict[str, Any]):
         if seal is None or len(seal) != len(now) or list(self) != list(self.collated):
             return False
         return all(old is new and was == at for (old, was), (new, at) in zip(seal, now, strict=True))
-
-    @property
-    def gains_by_splitting_first(self) -> bool:
-        """Slices that are collated apart have less padding, or the batch cannot be sliced at all."""
-        if self.rows is None:
-            return False
-        return len(set(map(size_of, self.rows))) > 1 or not has_row_for_each(self, len(self.rows))
 
     def _contents(self) -> list[tuple[Any, Any]]:
         return [
@@ -60,13 +55,17 @@ class KeepingRows:
     def __call__(self, rows: Any) -> Any:
         if not isinstance(rows, list):
             return self.collate(rows)
-        copies, before = copied(rows), RNGState()  # A collator may change its rows.
+        # A collator may pop fields, and pad rows of different sizes in place.
+        needs_padding = len(set(map(_shapes, rows))) > 1
+        copies, before = copied(rows) if needs_padding else list(map(copy, rows)), RNGState()
         collated = self.collate(rows)
         if not isinstance(collated, Mapping):
             return collated
         batch = GlobalBatch(collated)
-        batch.collated = collated
-        batch.rows = copies if before == RNGState() and not own_generators(self.collate) else None
+        batch.collated, batch.examples = collated, len(rows)
+        is_random = before != RNGState() or own_generators(self.collate)
+        if not is_random and (needs_padding or not has_row_for_each(batch, len(rows))):
+            batch.rows = copies
         return batch
 
 
@@ -106,7 +105,7 @@ def first_batches(loader: Any) -> Iterator[Any]:
     rows = 0
     for number, batch in enumerate(_base(loader), 1):
         yield sealed(batch, loader)
-        rows += max((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), default=1)
+        rows += examples_in(batch)
         if rows >= _PEEKED_ROWS or number == _PEEKED_BATCHES:
             return
 
@@ -114,22 +113,32 @@ def first_batches(loader: Any) -> Iterator[Any]:
 def largest_batch(batches: list[Any]) -> Any:
     """The one to plan for: the longest examples that can go together, or else the largest batch."""
     largest = max(batches, key=batch_bytes)
-    if not all(is_as_loaded(each) and each.rows for each in batches):
+    alike = [each for each in batches if is_as_loaded(each) and each.rows and _kind(each) == _kind(largest)]
+    if not alike:
         return largest
-    alike = [each for each in batches if _kind(each) == _kind(largest)]
     rows = sorted((row for each in alike for row in each.rows), key=size_of, reverse=True)
-    # The shortest stays, so that set-up sees padding.
-    longest = (
-        [*rows[: max(len(each.rows) for each in alike) - 1], rows[-1]] if len(largest.rows) > 1 else rows[:1]
-    )
-    batch = KeepingRows(largest.collate)(copied(longest))
-    batch.seal(largest.collate)
-    return batch
+    longest = rows[: max(each.examples for each in alike)]
+    if len(longest) > 2:  # So that set-up sees padding.
+        longest[-1] = rows[-1]
+    batch = KeepingRows(alike[0].collate)(copied(longest))
+    batch.seal(alike[0].collate)
+    return max(batch, largest, key=batch_bytes)
+
+
+def examples_in(batch: Any) -> int:
+    lengths = (len(tensor) for tensor in tensors_in(batch) if tensor.ndim)
+    return getattr(batch, "examples", 0) or next(lengths, 1)
 
 
 def has_row_for_each(batch: Any, examples: int) -> bool:
     """False for examples that are packed end to end, or stacked as chosen above rejected."""
     return all(len(tensor) == examples for tensor in tensors_in(batch) if tensor.ndim)
+
+
+def _shapes(row: Any) -> tuple[Any, ...]:
+    """Of an example's fields. It runs for each row of each batch, so it looks no deeper."""
+    fields = row.values() if isinstance(row, Mapping) else row if isinstance(row, tuple) else [row]
+    return tuple([len(x) if isinstance(x, list | str) else getattr(x, "shape", None) for x in fields])
 
 
 def _kind(batch: GlobalBatch) -> dict[str, str | None]:

@@ -12,7 +12,12 @@ from shardwise.data.batch import to_device
 from shardwise.data.tree import map_tensors, rebuilt, tensors_in
 from shardwise.data.uncollated import Uncollated
 from shardwise.distributed.world import world
-from shardwise.integrations.transformers.trainer.batches import for_engine, has_row_for_each, sealed
+from shardwise.integrations.transformers.trainer.batches import (
+    examples_in,
+    for_engine,
+    has_row_for_each,
+    sealed,
+)
 from shardwise.integrations.transformers.trainer.lifecycle import Lifecycle
 from shardwise.integrations.transformers.trainer.modules import host_model
 from shardwise.trainer import Trainer
@@ -70,8 +75,7 @@ class Evaluation:
 
     def _predict(self, batch: Any, step: Callable[[Any, Any], Prediction], *, whole: bool) -> list[_Packet]:
         """The engine deals only the rows' indices, so that predictions keep the whole batch's padding."""
-        rows = len(getattr(batch, "rows", None) or next((x for x in tensors_in(batch) if x.ndim), [batch]))
-        batch = for_engine(batch, splits_first=False)
+        rows, batch = examples_in(batch), for_engine(batch, splits_first=False)
         rows = 1 if whole or not (has_row_for_each(batch, rows) and hasattr(batch, "items")) else rows
 
         def on_slice(model: nn.Module, part: dict[str, Tensor]) -> list[_Packet | None]:

@@ -1,6 +1,7 @@
 """`Lifecycle`: when the engine has the host's model, and when the model is a plain one."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,7 +13,7 @@ from transformers.trainer_utils import has_length
 
 from shardwise.data.rng_state import rng_state_kept
 from shardwise.distributed.world import world
-from shardwise.errors import InputError, NoFitError
+from shardwise.errors import InputError, NoFitError, ShardwiseWarning
 from shardwise.integrations.transformers.trainer.arguments import Options
 from shardwise.integrations.transformers.trainer.batches import (
     first_batches,
@@ -44,7 +45,7 @@ class Lifecycle:
         self.checkpoint: Path | None = None
         """To load before the engine's next use."""
         self.splits_first = False
-        self._has_values = False
+        self._has_values = self._has_dropped_state = False
         self._gathered: ExitStack | None = None
 
     @property
@@ -65,6 +66,10 @@ class Lifecycle:
             host = self._host
             if host.optimizer is None:
                 host.create_optimizer()
+            if self._has_dropped_state and self.checkpoint is None and world().rank == 0:
+                message = "The optimizer's state did not fit, so it starts anew. A checkpoint would keep it."
+                warnings.warn(message, ShardwiseWarning, stacklevel=2)
+            self._has_dropped_state = False
             self.trainer = self._start(plain_optimizer(host.optimizer), batch)
             self.plan = self.trainer.plan
         if (checkpoint := self.checkpoint) is not None:
@@ -127,11 +132,12 @@ class Lifecycle:
         self.checkpoint = None
         if self.trainer is None or self._close():
             return
-        with self.gathered_if_it_fits() as fits:
-            pass
-        if fits:
+        weight_bytes = sum(each.nbytes for each in self._host.model.parameters())
+        devices = self.trainer.plan.memory
+        if all(weight_bytes + each.weight_bytes + each.reserve_bytes <= each.limit_bytes for each in devices):
             for states in states_in(plain_optimizer(self._host.optimizer)):
                 states.clear()
+            self._has_dropped_state = True
             self._close()
 
     def abandon(self) -> None:
@@ -145,7 +151,7 @@ class Lifecycle:
     def start_over(self) -> None:
         """For a model that `model_init` is about to build."""
         self.abandon()
-        self._has_values = False
+        self._has_values = self._has_dropped_state = False
 
     def _close(self) -> bool:
         assert self.trainer is not None
@@ -163,7 +169,7 @@ class Lifecycle:
         model, frozen = engine_modules(host, optimizer)
         with rng_state_kept(device), modes_kept(host.model):
             example = self._example(batch)
-            self.splits_first = is_as_loaded(example) and example.gains_by_splitting_first
+            self.splits_first = is_as_loaded(example) and example.rows is not None
             host.model.train()
             with self.loss.of_batch(host._get_num_items_in_batch([example], device), batches=1):
                 trainer = Trainer(
