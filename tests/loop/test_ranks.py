@@ -235,7 +235,8 @@ def _is_freed(layout):
     train(run, model, sgd(model), steps=1)
     parameter, runtime = weakref.ref(model.stem.weight), weakref.ref(runtime_of(model))
     del run, model
-    gc.collect()
+    for _ in range(2):  # The first runs finalizers.
+        gc.collect()
     return parameter() is None and runtime() is None
 
 
