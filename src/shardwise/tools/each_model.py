@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from shardwise.analysis.analyse import ConstantLoss
 from shardwise.distributed.ranks import is_main
 from shardwise.launch.failures import show_note
+from shardwise.model.entry import TrainsItself
 from shardwise.setup.arguments import TrainerArguments
 from shardwise.tools.loop_task import MOST_WAITED_STEPS, LoopTask, no_model_error
 
@@ -33,7 +34,7 @@ class EachModel(LoopTask):
         if number not in self._values and self._only in (None, number):
             try:
                 (self._values[number],) = self._task(arguments)
-            except ConstantLoss:  # Another call of this model may train it.
+            except (ConstantLoss, TrainsItself):  # Another call of this model may train it.
                 raise
             except Exception as error:
                 self.finish(error)

@@ -109,13 +109,12 @@ class LoopRecorder(LoopTask):
             yield
 
     def _should_plan(self, arguments: TrainerArguments) -> bool:
-        """Only a plan loads parameters, casts them, and runs torch's `SyncBatchNorm` on one device."""
+        """Only a plan fills empty parameters, casts them, and runs torch's `SyncBatchNorm` on one device."""
         model, record = arguments.model, self._record_of(arguments.model)
         record.dtypes |= {each.dtype for each in model.parameters() if each.is_floating_point()}
         record.dtypes.add(PrecisionPolicy(arguments.precision, ()).half_dtype or torch.float32)
         return bool(
             not self._is_reference
-            or arguments.init_from
             or any(each.is_meta for each in model.parameters())
             or POLICIES[arguments.precision].casts_parameters
             or _has_sync_batch_norm(model)

@@ -98,7 +98,7 @@ def _notes(recording: Recording, record: ModelRecord) -> Iterator[str]:
     if record.has_batch_norm:
         yield BATCH_NORM_NOTE
     if record.plan is not None:
-        yield "One device ran under the layout single, since plain PyTorch cannot load or cast this model."
+        yield "One device ran under the layout single, since plain PyTorch cannot run this model as given."
     for each in recording.models:
         if not each.steps:
             yield f"No optimizer stepped {each.name}, so only its effect on this model was compared."
