@@ -122,6 +122,23 @@ def test_each_trained_model_is_compared(ranks, wrong):
     assert "No optimizer stepped Linear" in critic.notes[-1]
 
 
+def test_a_model_may_be_parallelized_inside_the_first_steps_closure(ranks):
+    def as_lightning():
+        model = nn.Linear(4, 1)
+        optimizer = optim.SGD(model.parameters())
+
+        def closure():
+            if not process_state.parallelized:
+                shardwise.parallelize(model, layout=DP, timeout=60)
+            model(torch.randn(4, 4)).sum().backward()
+
+        for _ in range(3):
+            optimizer.step(closure=closure)
+
+    [result] = verified(ranks, as_lightning, steps=1)
+    assert (result.is_same, result.steps, len(result.errors)) == (True, 1, 2)
+
+
 def seeded_by_time():
     torch.manual_seed(world().all_gather_object("seed", time.time_ns())[0])
     classifier(DP)

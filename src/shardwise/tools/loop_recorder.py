@@ -121,7 +121,6 @@ class LoopRecorder(LoopTask):
         )
 
     def _install(self, undo: ExitStack) -> None:
-        super()._install(undo)
         for name in ("backward", "grad"):
             override(undo, torch.autograd, name, self._comparably(getattr(torch.autograd, name)))
 
@@ -167,13 +166,14 @@ class LoopRecorder(LoopTask):
 
     def _before_update(self, optimizer: Optimizer) -> None:
         own = set(map(id, optimized(optimizer)))
-        for model in self.trained_by(optimizer) if self.has_begun else ():
+        trained = self.trained_by(optimizer) if self.has_begun else []
+        for model in trained:
             parameters = {name: x for name, x in model.named_parameters() if id(x) in own}
             if not self._has_gradients:
                 self._record_gradients(model, parameters)
             if noise := self._noise.get(self.number_of(model)):
                 disturb(parameters, noise, torch.Generator().manual_seed(self.steps))
-        self._has_gradients = True
+        self._has_gradients = bool(trained)
 
     def _record_gradients(self, model: nn.Module, parameters: dict[str, nn.Parameter]) -> None:
         record, squares = self._record_of(model), 0.0

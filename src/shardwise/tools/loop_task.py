@@ -45,6 +45,9 @@ class LoopTask(Observer, ABC):
         self._on_begin = on_begin
         with self._undo:
             self._undo.callback(observer.reset, observer.set(self))
+            # Under Lightning, the model is parallelized inside the first step's closure.
+            self._undo.enter_context(register_optimizer_step_pre_hook(self._on_step_start))
+            self._undo.enter_context(register_optimizer_step_post_hook(self._on_step_end))
             try:
                 script()
             except Finished:
@@ -127,18 +130,14 @@ class LoopTask(Observer, ABC):
         return False
 
     def _install(self, undo: ExitStack) -> None:
-        undo.enter_context(register_optimizer_step_pre_hook(self._on_step_start))
-        undo.enter_context(register_optimizer_step_post_hook(self._on_step_end))
+        """At the first `parallelize`, so that a script with a Trainer is left alone."""
 
     def _parameters(self) -> list[nn.Parameter]:
         return [parameter for model in self.models for parameter in model.parameters()]
 
-    def _is_scripts(self, optimizer: Optimizer) -> bool:
-        return not is_in_call() and bool(self.trained_by(optimizer))
-
     def _on_step_start(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """An optimizer that wraps another, as Lookahead does, makes one step."""
-        if not self._is_scripts(optimizer):
+        if is_in_call():
             return None
         self._depth += 1
         if self._depth > 1:
@@ -156,9 +155,9 @@ class LoopTask(Observer, ABC):
         return loss
 
     def _on_step_end(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_scripts(optimizer):
+        if not is_in_call():
             self._depth -= 1
-            if not self._depth and self.has_begun:
+            if not self._depth and self.has_begun and self.trained_by(optimizer):
                 self.steps += 1
                 self._after_step(optimizer)
 
