@@ -24,6 +24,14 @@ class RNGState:
         self.python = random.getstate()
         self.numpy: Any = np.random.get_state()
 
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, RNGState)
+            and all(map(torch.equal, self.torch, other.torch))
+            and self.python == other.python
+            and all(map(np.array_equal, self.numpy, other.numpy))
+        )
+
     def restore(self, device: torch.device | None = None) -> None:
         """`device` takes the state of another process's."""
         self._device = device or self._device
