@@ -185,7 +185,7 @@ class Run:
         quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
         settings = quiet | {"max_epochs": 2, "log_every_n_steps": 1, "logger": self.logger} | settings
         if self.layout is None:
-            return lightning.Trainer(accelerator="cpu", devices=1, **settings)
+            return lightning.Trainer(devices=1, **{"accelerator": "cpu"} | settings)
         strategy = ShardwiseStrategy(self.layout, timeout=60, **self.options)
         return lightning.Trainer(strategy=strategy, devices=self.processes, **settings)
 

@@ -324,6 +324,37 @@ def test_an_error_on_one_rank_is_raised_as_it_is(ranks):
         ranks(2, outcome, fit, Failing, Run(FSDP, 2))
 
 
+class Pruning(lightning.Callback):
+    def on_train_epoch_end(self, *_):
+        raise ZeroDivisionError
+
+
+def fit_after_an_error(run, module):
+    with pytest.raises(ZeroDivisionError):
+        run.fit(module, callbacks=Pruning())
+    return run.fit(module)
+
+
+def test_after_an_error_replicas_can_go_on_and_shards_are_refused(ranks):
+    check_script(ranks, fit_after_an_error, Regressor, DP)
+    with pytest.raises(InputError, match="failed while this module was sharded"):
+        ranks(2, outcome, fit_after_an_error, Regressor, Run(FSDP, 2))
+
+
+def test_an_evaluation_is_split_where_training_would_not_fit(ranks):
+    def script(run, module):
+        rows = []
+        module.network.stem.register_forward_hook(lambda _, inputs, __: rows.append(len(inputs[0])))
+        (trainer := run.trainer()).test(module, run.loader(examples(16)), verbose=False)
+        assert rows[-1] == 8 // run.processes
+        return trainer
+
+    expected = outcome(script, Classifier, Run(None))
+    for found in ranks(2, outcome, script, Classifier, Run("auto", 2, {"memory_limit": 5000})):
+        assert dict(found.logged) == pytest.approx(dict(expected.logged))
+        torch.testing.assert_close(found.end, found.start, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [

@@ -12,9 +12,9 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from shardwise.distributed.world import process_state
 from shardwise.errors import LayoutError, NoFitError, RankError, ShardwiseWarning
 from shardwise.loop.module import checked
+from shardwise.loop.replicated import ReplicatedRunner
 from shardwise.loop.runtime import Runtime
 from shardwise.loop.start import Options
 from shardwise.model.entry import Arguments, Entry
@@ -72,11 +72,12 @@ class StepRuntime(Runtime):
 
     def abandon(self) -> None:
         """After an error, which the other ranks may not have had. Sharded parameters stay so."""
-        self.gates.remove()
-        process_state.parallelized.discard(self)
-        self._reading.close()
         if self._started is not None:
             self._started.runner.model.context.is_broken = True
+            if not isinstance(self._started.runner, ReplicatedRunner):
+                self._started = None  # Joining the shards would need all ranks.
+                self._undo.pop_all()
+        self.close()
 
     def _new_entry(self, path: str, method: str) -> Entry:
         return LoggingEntry(path, method, self._loggers)
@@ -103,9 +104,13 @@ class StepRuntime(Runtime):
             super()._start(entry, arguments)
 
     def _start_evaluation(self, entry: Entry, arguments: Arguments) -> None:
-        self._options = replace(self._options, layout=self._replicas(), memory_limit=_NO_LIMIT_BYTES)
+        self._options = replace(self._options, layout=self._replicas())
         try:
-            super()._start(entry, arguments)
+            try:
+                super()._start(entry, arguments)
+            except NoFitError:
+                self._options = replace(self._options, memory_limit=_NO_LIMIT_BYTES)
+                super()._start(entry, arguments)
         except RankError:
             raise
         except Exception as error:  # Set-up also tries a training forward, which may need other arguments.

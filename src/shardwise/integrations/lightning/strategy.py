@@ -204,7 +204,7 @@ class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
                 self._plans = networks.plans if self._stage.is_fitting else self._plans
                 if networks.plans:
                     self._options = replace(self._options, init_from=None)  # It would undo the training.
-                if self._has_failed and networks.plans and self.world_size > 1:
+                if self._has_failed and self.world_size > 1:
                     networks.abandon()
                 else:
                     networks.close()
