@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from shardwise.loop import module as loop_module
+from shardwise.loop import first_call
 from tests.integrations.lightning_modules import (
     Classifier,
     Run,
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warn
 def test_a_large_model_stays_on_the_host_until_it_has_a_plan(ranks):
     def script(run, module):
         module.on_train_start = lambda: run.log("on the host", float(module.network.stem.weight.is_cpu))
-        with mock.patch.object(loop_module, "_MOVED_SHARE", 0):
+        with mock.patch.object(first_call, "_MOVED_SHARE", 0):
             trainer = run.fit(module)
             trainer.test(module, run.loader(examples(11)), verbose=False)
         return trainer

@@ -57,13 +57,12 @@ class StepRuntime(Runtime):
         modules = self.model.named_modules()
         self._loggers = tuple(path for path, each in modules if isinstance(each, LightningModule))
         self.takes_over: Callable[[str], bool] = lambda _: False
-        """Asked with the path of the first training call. True if other runtimes have taken its place."""
+        """Asked with the path of each call that may be planned. True if others have taken its place."""
         self.has_other_calls = False
         """The steps call much that the first call does not reach, and only plain `dp` splits that too."""
 
     def call(self, path: str, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_first = self.plan is None and self._is_first_training(Entry(path, method))
-        if is_first and self.takes_over(path):
+        if self.plan is None and self._may_plan(path) and self.takes_over(path):
             return getattr(self.model.get_submodule(path), method)(*args, **kwargs)
         result, logged = super().call(path, method, args, kwargs)
         for logger, name, value, others, options in logged:
@@ -81,6 +80,10 @@ class StepRuntime(Runtime):
 
     def _new_entry(self, path: str, method: str) -> Entry:
         return LoggingEntry(path, method, self._loggers)
+
+    def _may_plan(self, path: str) -> bool:
+        is_trained = any(each.requires_grad for each in self.model.get_submodule(path).parameters())
+        return self._stage.is_in_step and (not self._fits or (is_trained and torch.is_grad_enabled()))
 
     def _is_first_training(self, entry: Entry) -> bool:
         if not self._stage.is_in_step:

@@ -136,7 +136,8 @@ class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
         """Of a model that may not fit, only the parts without parameters, such as metrics."""
         module = self.lightning_module
         parts = (x for x in module.modules() if next(x.parameters(), None) is None)
-        for each in [module] if can_move(module, self.root_device) else parts:
+        fits = self._combined("setup", can_move(module, self.root_device), operator.and_)
+        for each in [module] if fits else parts:
             each.to(self.root_device)
 
     def process_dataloader(self, dataloader: Any) -> Any:
