@@ -5,15 +5,17 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
 from shardwise._torch_compat import version
 from shardwise.data.batch import batch_bytes
-from shardwise.data.rng_state import RNGState
+from shardwise.data.rng_state import rng_digest
 from shardwise.data.tree import leaves, tensors_in
 from shardwise.data.uncollated import Uncollated, copied, own_generators, size_of
 
+_HOST = torch.device("cpu")
 _PEEKED_ROWS = 256
 _PEEKED_BATCHES = 32
 
@@ -57,13 +59,13 @@ class KeepingRows:
             return self.collate(rows)
         # A collator may pop fields, and pad rows of different sizes in place.
         needs_padding = len(set(map(_shapes, rows))) > 1
-        copies, before = copied(rows) if needs_padding else list(map(copy, rows)), RNGState()
+        copies, before = copied(rows) if needs_padding else list(map(copy, rows)), rng_digest(_HOST)
         collated = self.collate(rows)
         if not isinstance(collated, Mapping):
             return collated
         batch = GlobalBatch(collated)
         batch.collated, batch.examples = collated, len(rows)
-        is_random = before != RNGState() or own_generators(self.collate)
+        is_random = before != rng_digest(_HOST) or own_generators(self.collate)
         if not is_random and (needs_padding or not has_row_for_each(batch, len(rows))):
             batch.rows = copies
         return batch
