@@ -21,7 +21,7 @@ from lightning.pytorch.callbacks import (
 from torch import nn
 
 import shardwise
-from shardwise.errors import InputError, ShardwiseWarning
+from shardwise.errors import InputError, LayoutError, ShardwiseWarning
 from shardwise.integrations.lightning import ShardwiseStrategy, versions
 from shardwise.spec.layout import parse_layout
 from tests.awkward import CLASSES, WIDTH
@@ -39,7 +39,7 @@ from tests.integrations.lightning_modules import (
     outcome,
     weights_of,
 )
-from tests.loop.beside_plain import DP, FSDP, KEPT, TP, TWICE
+from tests.loop.beside_plain import DP, FSDP, KEPT, PP, TP, TWICE
 from tests.loop.test_scripts import tiny_llama
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -53,7 +53,7 @@ def fit(run, module, settings=None):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("layout", [DP, FSDP, TP, KEPT, TWICE, "auto"])
-@pytest.mark.parametrize("kind", [Classifier, OwnLayers, LogsInForward, TwoNetworks, Gan])
+@pytest.mark.parametrize("kind", [Classifier, OwnLayers, TwoNetworks, Gan])
 def test_fit(ranks, kind, layout):
     layouts = check_script(ranks, fit, kind, layout)
     assert list(layouts) == {TwoNetworks: ["encoder", "decoder"], Gan: ["generator", "critic"]}.get(
@@ -61,6 +61,17 @@ def test_fit(ranks, kind, layout):
     )
     for key, value in parse_layout(layout).fixed.items():
         assert {getattr(each, key) for each in layouts.values()} == {value}
+
+
+@pytest.mark.sweep(every=5)
+@pytest.mark.parametrize("layout", [PP, DP, FSDP, TP, "auto"])
+def test_a_forward_logs_the_whole_batchs_values(ranks, layout):
+    check_script(ranks, fit, LogsInForward, layout)
+
+
+def test_microbatches_are_refused_a_statistic_of_the_batch_between_layers(ranks):
+    with pytest.raises(LayoutError, match="microbatches cannot exchange rows"):
+        ranks(2, outcome, fit, LogsInForward, Run(KEPT, 2))
 
 
 class Transfer(Classifier):
@@ -135,6 +146,7 @@ def test_one_device(ranks):
     check_script(ranks, fit, Classifier, "auto", processes=1)
 
 
+@pytest.mark.corner
 def test_a_hybrid(ranks):
     check_script(ranks, fit, OwnLayers, "fsdp=2,pp=2", processes=4)
 

@@ -29,7 +29,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0
 
 
 @pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
-@pytest.mark.sweep(every=3)
+@pytest.mark.corner
 @pytest.mark.parametrize(
     "launcher",
     [[], ["-m", "shardwise", "run", "--devices", "2"], TORCHRUN],
