@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset, default_collate, get_worker_info
 
 import shardwise
 from shardwise.data.batch import to_device
@@ -188,3 +188,44 @@ def test_a_padding_free_batch_is_planned_by_its_examples():
     assert found.fits
     assert (found.batch_size, found.layout.devices) == (64, 8)
     assert found.layout == plan(Uncollated(loader.dataset, collate)).layout
+
+
+def without_unreadable(rows):
+    return default_collate([row for row in rows if row is not None])
+
+
+def squared_error(model, batch):
+    return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 1))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("layout", ["dp=2,microbatches=2", "single,microbatches=4", "pp=2,microbatches=2"])
+@pytest.mark.parametrize("source", [Decoded, list])
+@pytest.mark.parametrize("unreadable", [(9,), (1, 12), (8, 9, 14)], ids=str)
+def test_a_collator_may_leave_out_unreadable_rows(ranks, unreadable, source, layout):
+    values = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
+    rows = [None if at in unreadable else (row[:3], row[3:]) for at, row in enumerate(values)]
+    build = partial(shardwise.Loader, source(rows), 8, collate_fn=without_unreadable)
+    ranks(2, check_epoch, build, squared_error, layout, two_layers)
+
+
+def test_a_slice_of_unreadable_rows_adds_nothing_to_evaluate_and_predict(ranks):
+    def run():
+        model, rows = two_layers(), [(row[:3], row[3:]) for row in torch.randn(8, 4)]
+        whole = default_collate(rows[:5])
+        loss, outputs = squared_error(model, whole).item(), model(whole[0]).detach()
+        example, loader = (
+            shardwise.Loader(each, 8, collate_fn=without_unreadable) for each in (rows, rows[:5] + [None] * 3)
+        )
+        options = {"layout": "dp=2,microbatches=2"}
+        with shardwise.Trainer(model, sgd(model), squared_error, example, **options) as trainer:
+            assert trainer.evaluate(loader)["loss"] == pytest.approx(loss, 2e-5)
+            found = trainer.predict(next(trainer.batches(loader)), lambda model, batch: model(batch[0]))
+            torch.testing.assert_close(found, outputs)
+
+    ranks(2, run)

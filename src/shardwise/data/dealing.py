@@ -36,7 +36,8 @@ class Dealer:
     def collate_ahead(self, own: Uncollated) -> dict[tuple[int, int], Any]:
         """A replica's microbatches, for `Uncollated.ready`."""
         stops = accumulate(self.even_parts(len(own), self.microbatches), initial=0)
-        return {span: own.part(*span).batch for span in pairwise(stops)}
+        parts = {span: own.part(*span) for span in pairwise(stops)}
+        return {span: None if part.is_left_out() else part.batch for span, part in parts.items()}
 
     def _own_rows(self, replica: int, rows: int, sizes: Sequence[int] | None) -> list[int]:
         counts = self.rows_by_replica(rows)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -60,6 +60,16 @@ class Uncollated:
     def batch(self) -> Any:
         """`collated()`, made once."""
         return self.collated()
+
+    def is_left_out(self) -> bool:
+        """Whether `collate` keeps none of the rows: it returns None, or fails on rows that are all None."""
+        try:
+            return self.batch is None
+        except Exception:
+            if any(row is not None for row in self.rows):
+                raise
+        self.batch = None
+        return True
 
     def collated(self) -> Any:
         rows = [copied(self.rows[index]) for index in range(len(self))]
@@ -120,6 +130,20 @@ def seeded(collate: Collate, seed: int) -> Iterator[None]:
                 generator.bit_generator.state = type(generator.bit_generator)(own_seed).state
             else:
                 generator.seed(own_seed % 2**32)
+        yield
+
+
+@contextmanager
+def generators_kept(generators: list[Any]) -> Iterator[None]:
+    """Afterwards, these of `own_generators` go on as if the block had drawn nothing."""
+    with ExitStack() as undo:
+        for each in generators:
+            if isinstance(each, np.random.Generator):
+                undo.callback(setattr, each.bit_generator, "state", each.bit_generator.state)
+            elif isinstance(each, random.Random):
+                undo.callback(each.setstate, each.getstate())
+            else:
+                undo.callback(each.set_state, each.get_state())
         yield
 
 

@@ -35,7 +35,7 @@ from shardwise.model.rerun import statistics_kept
 from shardwise.model.rng import mix_seed
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.ddp import LocalGradients
-from shardwise.parallel.routes.slices import count_before_forward, run_slices
+from shardwise.parallel.routes.slices import count_before_forward, is_left_out, run_slices
 from shardwise.parallel.routes.task import Outcome, Task
 from shardwise.parallel.routes.whole_batch import run_cached_outputs, run_whole_batch, settle
 from shardwise.spec.batch_route import WHOLE_ROUTES
@@ -376,9 +376,10 @@ class ForwardBackward:
 
     def _task(self, mine: LocalBatch, split: _Split, *, reduce: bool) -> Task:
         sizes = [] if mine.batch is None or split.sees_whole else split.sizes
+        parts = [self._splitter.rows_of_part(mine.batch, sizes, part) for part in range(len(sizes))]
+        parts = [each for each in parts if not is_left_out(split.normalization, each)]
         # Empty microbatches come first, so that the last backward has work to hide the reduction behind.
-        slices: list[Any] = [None] * (split.most_microbatches - len(sizes))
-        slices += [self._splitter.rows_of_part(mine.batch, sizes, part) for part in range(len(sizes))]
+        slices: list[Any] = [None] * (split.most_microbatches - len(parts)) + parts
         return Task(
             model=self._model,
             rows=self._paths.rows,

@@ -36,13 +36,16 @@ from shardwise.model.workload import scalars
 from shardwise.parallel.apply import ParallelModel
 from shardwise.parallel.context import ParallelContext
 from shardwise.parallel.routes.shares import joined
-from shardwise.parallel.routes.slices import count_before_forward, weighed
+from shardwise.parallel.routes.slices import count_before_forward, is_left_out, weighed
 from shardwise.spec.profile import Mixing
 
 T = TypeVar("T")
 OfBatch = Callable[[Any, Any], Any]
 _OnRows = Callable[[Any, int, float], T]
-"""Takes a slice on the device, its rows, and their fraction of the batch's."""
+"""Takes a slice on the device, its rows, and their fraction of the batch's.
+
+A slice of which the collate function keeps nothing comes `Uncollated`.
+"""
 _RunOnRows = Callable[[Any, _OnRows[Any], bool], list[Any]]
 """Takes a batch, a function of its slices, and whether to keep the batch whole."""
 
@@ -97,6 +100,8 @@ class Inference:
         workload = self._workload
 
         def on_rows(rows: Any, count: int, _share: float) -> tuple[int, Any]:
+            if isinstance(rows, Uncollated):
+                return count, None
             with workload.autocast():
                 return count, map_tensors(_for_sending, fn(workload.model, rows))
 
@@ -127,6 +132,8 @@ class Inference:
         self, normalization: LossNormalization, metrics: OfBatch | None, rows: Any, count: float, share: float
     ) -> LossTotals:
         workload, by = self._workload, normalization.by
+        if is_left_out(normalization, rows):
+            return LossTotals()
         if by == "count" and not (count := count_before_forward(workload, normalization, rows)):
             return LossTotals()
         terms = Terms(normalization, Share(share) if by == "each" else None)
@@ -194,8 +201,10 @@ class Inference:
             with rng_state_kept(context.device), torch.no_grad():
                 seed_everything(context.device, seed)
                 for part in (part for part in range(len(sizes)) if part * members // len(sizes) == member):
-                    rows = collated(self._splitter.rows_of_part(batch, sizes, part))
-                    results.append(on_rows(to_device(rows, context.device), sizes[part], sizes[part] / total))
+                    rows = self._splitter.rows_of_part(batch, sizes, part)
+                    if whole or not (isinstance(rows, Uncollated) and rows.is_left_out()):
+                        rows = to_device(collated(rows), context.device)
+                    results.append(on_rows(rows, sizes[part], sizes[part] / total))
         return (context.replica, member), results
 
 

@@ -14,6 +14,7 @@ from shardwise.analysis.slice_check import given_count
 from shardwise.data.batch import count_rows
 from shardwise.data.collation import name_of
 from shardwise.data.uncollated import Uncollated, chained, collated, only_row
+from shardwise.errors import InputError
 from shardwise.model.intercept import UnitCall, intercepted
 from shardwise.model.rerun import statistics_kept
 from shardwise.model.rng import mix_seed, seed_everything
@@ -38,6 +39,18 @@ def count_before_forward(workload: Workload, normalization: LossNormalization, b
     if normalization.by == "count" and callable(workload.count):
         return given_count(workload.count, collated(batch))
     return count_rows(batch, workload.batch_format)
+
+
+def is_left_out(normalization: LossNormalization, rows: Any) -> bool:
+    """Whether the collate function keeps nothing of a slice. Raises if its weight goes by its examples."""
+    if not (isinstance(rows, Uncollated) and rows.is_left_out()):
+        return False
+    if normalization.by in ("each", "rows"):
+        raise InputError(
+            f"The collate function leaves out all {len(rows)} examples of a slice, by whose number this loss "
+            "is weighted. Take such examples out of the data set, or have it give another in their place."
+        )
+    return True
 
 
 def weighed(
