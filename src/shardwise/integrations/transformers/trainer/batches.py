@@ -13,7 +13,7 @@ from shardwise._torch_compat import version
 from shardwise.data.batch import batch_bytes
 from shardwise.data.rng_state import rng_digest
 from shardwise.data.tree import leaves, tensors_in
-from shardwise.data.uncollated import Uncollated, copied, own_generators, size_of
+from shardwise.data.uncollated import Uncollated, copied, generators_kept, own_generators, size_of
 
 _HOST = torch.device("cpu")
 _PEEKED_ROWS = 256
@@ -104,12 +104,15 @@ def for_engine(batch: Any, *, splits_first: bool) -> Any:
 
 def first_batches(loader: Any) -> Iterator[Any]:
     """A sample of the data. It goes past accelerate, which would take this loader for the active one."""
-    rows = 0
-    for number, batch in enumerate(_base(loader), 1):
-        yield sealed(batch, loader)
-        rows += examples_in(batch)
-        if rows >= _PEEKED_ROWS or number == _PEEKED_BATCHES:
-            return
+    rows, base = 0, _base(loader)
+    collate = getattr(getattr(base, "collate_fn", None), "collate", None)
+    held = [getattr(each, "generator", None) for each in (base, getattr(base, "sampler", None))]
+    with generators_kept([x for each in (collate, *held) for x in own_generators(each)]):
+        for number, batch in enumerate(base, 1):
+            yield sealed(batch, loader)
+            rows += examples_in(batch)
+            if rows >= _PEEKED_ROWS or number == _PEEKED_BATCHES:
+                return
 
 
 def largest_batch(batches: list[Any]) -> Any:

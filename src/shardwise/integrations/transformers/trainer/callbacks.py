@@ -3,6 +3,7 @@
 import dis
 import inspect
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -29,10 +30,11 @@ class Events:
     def agree(self) -> None:
         """Looks at the callbacks of all ranks, since a script may add one on rank 0 alone."""
         found = [
-            (event, type(callback).__name__, _uses(method, "model"), _uses(method, "grad"))
+            (event, type(callback).__name__, "model" in names, "grad" in names)
             for callback in self._handler.callbacks
             for event in _EVENTS
             if not getattr(method := getattr(callback, event), "__module__", "").startswith(_READ_NO_WEIGHTS)
+            for names in [_names_in(method, callback)]
         ]
         found = [each for part in world().all_gather_object("train", found) for each in part]
         self._with_model = {event for event, _, uses_model, _ in found if uses_model}
@@ -50,15 +52,36 @@ class Events:
             return call_event(event, *args, **kwargs)
 
 
-def _uses(method: Any, name: str) -> bool:
-    """Whether its code has this name as a variable, an attribute or a key."""
-    function = inspect.unwrap(method)
-    return hasattr(function, "__code__") and _code_uses(function.__code__, name)
+def warn_of_gradients_in_step(host: Any) -> None:
+    """Adversarial training skips the parameters without a gradient, and so would do nothing."""
+    for cls in type(host).__mro__:
+        step = vars(cls).get("training_step")
+        is_own = step is not None and not cls.__module__.startswith(("shardwise.", "transformers.", "trl."))
+        if is_own and "grad" in _names_in(step, host) and world().rank == 0:
+            message = f"{cls.__name__}.training_step will find no gradients: shardwise holds them."
+            warnings.warn(message, ShardwiseWarning, stacklevel=3)
 
 
-def _code_uses(code: Any, name: str) -> bool:
-    values = (each.argval for each in dis.get_instructions(code))
-    return any(
-        _code_uses(x, name) if inspect.iscode(x) else name in (x if isinstance(x, tuple) else (x,))
-        for x in values
-    )
+def _names_in(method: Any, owner: Any) -> set[str]:
+    """The variables, attributes and keys in its code, and in that of its module's functions that it names."""
+    names: set[str] = set()
+    pending, seen = [method], set()
+    while pending:
+        function = inspect.unwrap(pending.pop())
+        if (code := getattr(function, "__code__", None)) is None or code in seen:
+            continue
+        seen.add(code)
+        for name in set(_code_names(code)) - {code.co_name}:  # That would be a call of super().
+            names.add(name)
+            called = getattr(type(owner), name, None), function.__globals__.get(name)
+            modules = function.__module__, type(owner).__module__
+            pending += [x for x in called if inspect.isfunction(x) and x.__module__ in modules]
+    return names
+
+
+def _code_names(code: Any) -> Iterator[str]:
+    for value in (each.argval for each in dis.get_instructions(code)):
+        if inspect.iscode(value):
+            yield from _code_names(value)
+        else:
+            yield from (x for x in (value if isinstance(value, tuple) else (value,)) if isinstance(x, str))

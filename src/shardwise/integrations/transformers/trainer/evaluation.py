@@ -31,7 +31,9 @@ _INDICES = "indices in the global batch"
 class _Packet:
     """A slice's prediction on its way to the other ranks. The engine does not look inside."""
 
-    def __init__(self, prediction: Prediction, metrics: dict[str, Any]) -> None:
+    def __init__(self, prediction: Prediction, metrics: dict[str, Any], rows: int) -> None:
+        self.is_by_row = all(tensor.shape[:1] == (rows,) for tensor in tensors_in(prediction[1:]))
+        self.ndims = [tensor.ndim for tensor in tensors_in(prediction[1:])]
         self.prediction = map_tensors(lambda tensor: tensor.to("cpu", copy=True), prediction)
         self.metrics = {name: float(value) for name, value in metrics.items()}
 
@@ -56,14 +58,26 @@ class Evaluation:
             return self._loss(batch), None, None
         step = partial(self._step, prediction_loss_only=prediction_loss_only, ignore_keys=ignore_keys)
         packets = self._predict(batch, step, whole=self._whole)
+        if len(packets) > 1 and not _can_be_joined(packets):
+            packets = self._predict(batch, step, whole=True)
         loss = packets[0].prediction[0]
         if self._whole:
             self._lifecycle.loss.replay(packets[0].metrics)
         elif loss is not None:
             self._has_loss, loss = True, self._loss(batch)
-        logits, labels = (_joined([each.prediction[at] for each in packets]) for at in (1, 2))
+        logits = _joined([each.prediction[1] for each in packets], self._padding())
+        labels = _joined([each.prediction[2] for each in packets], _IGNORED)
         prediction: Prediction = to_device((loss, logits, labels), device)
         return prediction
+
+    def _padding(self) -> int:
+        """What follows the rows that end early. `generate` has a token for that."""
+        host = self._host
+        if not getattr(host.args, "predict_with_generate", False):
+            return _IGNORED
+        given, config = getattr(host, "_gen_kwargs", {}), host.model.generation_config
+        tokens = (given.get(name, getattr(config, name)) for name in ("pad_token_id", "eos_token_id"))
+        return next((int(torch.as_tensor(x).flatten()[0]) for x in tokens if x is not None), _IGNORED)
 
     def _loss(self, batch: Any) -> Tensor:
         host, loss, device = self._host, self._lifecycle.loss, world().device
@@ -85,7 +99,7 @@ class Evaluation:
                 loss, logits, labels = step(host_model(model), inputs)
             if logits is not None and self._preprocess is not None:
                 logits = self._preprocess(logits, labels)
-            return [_Packet((loss, logits, labels), recorded()), *[None] * (len(indices) - 1)]
+            return [_Packet((loss, logits, labels), recorded(), len(indices)), *[None] * (len(indices) - 1)]
 
         with self._lifecycle.loss.of_batch(None, batches=1):
             by_row = self._trainer.predict(Uncollated(list(range(rows)), _numbered), on_slice)
@@ -105,9 +119,14 @@ def _select(batch: Any, indices: list[int], rows: int) -> dict[str, Any]:
     return {key: part(value) for key, value in batch.items()}
 
 
-def _joined(parts: list[Any]) -> Any:
+def _can_be_joined(packets: list[_Packet]) -> bool:
+    """Not so for a batch's totals, or where the host has unwrapped a slice's only row."""
+    return all(each.is_by_row and each.ndims == packets[0].ndims for each in packets)
+
+
+def _joined(parts: list[Any], padding: int) -> Any:
     if parts[0] is None:
         return None
     # An autocast layer gives 16 bits, where accelerate hands on 32.
     parts = map_tensors(lambda x: x.float() if x.dtype in (torch.bfloat16, torch.float16) else x, parts)
-    return reduce(partial(nested_concat, padding_index=_IGNORED), parts)
+    return reduce(partial(nested_concat, padding_index=padding), parts)

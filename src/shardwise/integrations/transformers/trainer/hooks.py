@@ -20,7 +20,7 @@ from shardwise.distributed.world import FOREVER_SECONDS, world
 from shardwise.errors import CheckpointError, InputError
 from shardwise.integrations.transformers.trainer.arguments import Options, check_arguments, check_host
 from shardwise.integrations.transformers.trainer.batches import keep_rows, sealed
-from shardwise.integrations.transformers.trainer.callbacks import Events
+from shardwise.integrations.transformers.trainer.callbacks import Events, warn_of_gradients_in_step
 from shardwise.integrations.transformers.trainer.evaluation import Evaluation
 from shardwise.integrations.transformers.trainer.lifecycle import Lifecycle
 from shardwise.integrations.transformers.trainer.one_process import (
@@ -35,10 +35,23 @@ from shardwise.spec.plan import Plan
 
 STATE_FOLDER = "shardwise"
 """Within one of the host's checkpoints: the engine's, which takes the place of optimizer.pt."""
+_MUST_COME_FIRST = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "training_step")
+_ROW_BY_ROW = frozenset(
+    {"transformers.trainer_seq2seq", "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer"}
+)
+"""The modules whose `training_step` only calls the base's, and whose `prediction_step` can run on slices."""
 
 
 class Outer(transformers.Trainer):  # type: ignore[misc]
     _shardwise_options: Options
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for method in (name for name in _MUST_COME_FIRST if name in vars(cls)):
+            raise InputError(
+                f"{cls.__name__} overrides {method} outside with_shardwise, where it would see one rank's "
+                f"arguments and state. Derive from the stock class, and use with_shardwise({cls.__name__})."
+            )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         options = self._shardwise_options
@@ -68,6 +81,7 @@ class Outer(transformers.Trainer):  # type: ignore[misc]
         if self.model_init is not None:
             self._lifecycle.start_over()
         self._events.agree()
+        warn_of_gradients_in_step(self)
         try:
             return super().train(*args, **kwargs)
         except BaseException:
@@ -150,9 +164,9 @@ class Outer(transformers.Trainer):  # type: ignore[misc]
         return self._prepare_inputs(batch) if self._overriders("_prepare_inputs") else batch
 
     def _overriders(self, method: str) -> list[str]:
-        """The top-level packages of the host's classes that define it."""
+        """The modules of the host's classes that define it."""
         classes = (each for each in type(self).__mro__ if each not in (Outer, *Inner.__mro__))
-        return [each.__module__.partition(".")[0] for each in classes if method in vars(each)]
+        return [each.__module__ for each in classes if method in vars(each)]
 
 
 class Inner(transformers.Trainer):  # type: ignore[misc]
@@ -174,8 +188,10 @@ class Inner(transformers.Trainer):  # type: ignore[misc]
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         batch = self._for_compute_loss(inputs)
+        # A subclass may come here again for the same update, as adversarial training does.
+        may_update = _ROW_BY_ROW.issuperset(self._overriders("training_step"))
         loss: Tensor = self._step.backward(
-            batch, num_items_in_batch, may_update=not self._events.precede_update
+            batch, num_items_in_batch, may_update=may_update and not self._events.precede_update
         )
         every = self.args.torch_empty_cache_steps
         if every is not None and self.state.global_step % every == 0:
@@ -203,12 +219,20 @@ class Inner(transformers.Trainer):  # type: ignore[misc]
             if trainer is None:
                 undo.enter_context(self.accelerator.autocast())
             else:
-                whole = not {"transformers", "trl"}.issuperset(self._overriders("prediction_step"))
-                evaluation = Evaluation(self, self._lifecycle, trainer, dataloader, whole=whole)
+                evaluation = Evaluation(
+                    self, self._lifecycle, trainer, dataloader, whole=self._predicts_whole()
+                )
                 override(undo, self, "prediction_step", evaluation)
                 override(undo, self, "preprocess_logits_for_metrics", None)  # Each slice has had it.
             undo.enter_context(as_one_process(self))
             return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    def _predicts_whole(self) -> bool:
+        """Whether `prediction_step` may give another loss than `compute_loss`, as when it generates."""
+        has_own_loss = self.compute_loss_func is not None or bool(self._overriders("compute_loss"))
+        if has_own_loss and getattr(self.args, "predict_with_generate", False):
+            return True
+        return not _ROW_BY_ROW.issuperset(self._overriders("prediction_step"))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         self._lifecycle.save(Path(output_dir, STATE_FOLDER))
