@@ -105,6 +105,7 @@ def analyse(workload: Workload, *, values: bool) -> ModelAnalysis:
         mixing = replace(
             mixing,
             where="inside" if runs_once else mixing.where,
+            why="each forward changes the model" if runs_once and is_call else mixing.why,
             unsplit_calls=mixing.unsplit_calls & calls,
             open_calls=mixing.open_calls & calls,
             in_script=is_call,

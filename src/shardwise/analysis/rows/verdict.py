@@ -194,7 +194,7 @@ def _rehearsed(mixing: Mixing, follower: Follower, batch: Any, splits: Splits) -
     where = rehearsal.where if kept_bytes is not None and rehearsal.calls else "inside"
     return Mixing(
         where=mixing.where if mixing.where in _ADDING_UP else where,
-        why=mixing.why,
+        why="rows meet" if workload.has_loss_in_script and where == "inside" else mixing.why,
         exchanges=rehearsal.lone.exchanges,
         gathered_bytes=ByRows(per_row=rehearsal.lone.gathered_bytes / rows),
         unsplit_calls=frozenset(rehearsal.unsplit_units),
