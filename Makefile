@@ -23,9 +23,11 @@ test-sweeps: $(VENV)/installed
 PARITY := tests/engine/test_parity.py
 PRECISION := tests/engine/test_precision.py
 RESUME := tests/checkpoint/test_resume.py
+LOOP := tests/loop/test_scripts.py
 GPU_TESTS := tests/gpu tests/analysis/test_full_precision.py tests/model/test_lending.py \
 	tests/engine/test_masters.py tests/engine/test_randomness.py \
-	tests/parallel/test_fsdp.py tests/parallel/test_patches.py tests/setup/test_timing.py
+	tests/parallel/test_fsdp.py tests/parallel/test_patches.py tests/setup/test_timing.py \
+	$(LOOP)::test_scripts $(LOOP)::test_a_dcgan
 REAL_GPU_TESTS := $(GPU_TESTS) tests/test_trainer.py $(PARITY) $(PRECISION) $(RESUME) \
 	tests/engine/test_inference.py tests/engine/test_losses.py tests/engine/test_accumulation.py \
 	tests/parallel/test_recast.py tests/parallel/test_tensor.py
