@@ -86,6 +86,18 @@ def experts():
     return cls, arguments, parts, {"router_aux_loss_coef": 0.1, "gradient_accumulation_steps": 2}
 
 
+def changed_packs():
+    """A pack that has been changed cannot be collated again, nor sliced."""
+    cls, *rest = hosts.JOBS["sft-padding-free"]()
+
+    class Masking(cls):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            inputs["labels"][:, :9] = -100
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    return Masking, *rest
+
+
 def two_tasks():
     from sentence_transformers.sentence_transformer import losses
 
@@ -106,11 +118,12 @@ SCRIPTS = {
     "by length": (hosts.causal, {"train_sampling_strategy": "group_by_length", "max_grad_norm": 0}),
     "generation": (translation, {}),
     "experts": (experts, {}),
+    "changed packs": (changed_packs, {}),
     "two tasks": (two_tasks, {}),
 }
 
 
-@pytest.mark.sweep(every=9)
+@pytest.mark.sweep(every=10)
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_matches_its_stock_run(ranks, tmp_path, name):
     job, settings = SCRIPTS[name]

@@ -11,9 +11,10 @@ from torch.utils.data import DataLoader
 
 from shardwise._torch_compat import version
 from shardwise.data.batch import batch_bytes
+from shardwise.data.collation import is_pack
 from shardwise.data.rng_state import rng_digest
 from shardwise.data.tree import leaves, tensors_in
-from shardwise.data.uncollated import Uncollated, copied, generators_kept, own_generators, size_of
+from shardwise.data.uncollated import Uncollated, copied, generators_kept, only_row, own_generators, size_of
 
 _HOST = torch.device("cpu")
 _PEEKED_ROWS = 256
@@ -95,11 +96,17 @@ def is_as_loaded(batch: Any) -> bool:
 
 
 def for_engine(batch: Any, *, splits_first: bool) -> Any:
-    if not is_as_loaded(batch):
-        return dict(batch) if isinstance(batch, GlobalBatch) else batch
-    return (
-        Uncollated(batch.rows, batch.collate) if splits_first and batch.rows is not None else batch.collated
-    )
+    if splits_first and is_as_loaded(batch) and batch.rows is not None:
+        return Uncollated(batch.rows, batch.collate)
+    # The engine would take the offsets beside a pack for its rows, and run the whole pack for each slice.
+    return Uncollated([plain(batch)], only_row) if _is_pack_with_offsets(batch) else plain(batch)
+
+
+def plain(batch: Any) -> Any:
+    """The collated batch, of the collator's own type unless it has been changed."""
+    if not isinstance(batch, GlobalBatch):
+        return batch
+    return batch.collated if batch.is_sealed else dict(batch)
 
 
 def first_batches(loader: Any) -> Iterator[Any]:
@@ -138,6 +145,13 @@ def examples_in(batch: Any) -> int:
 def has_row_for_each(batch: Any, examples: int) -> bool:
     """False for examples that are packed end to end, or stacked as chosen above rejected."""
     return all(len(tensor) == examples for tensor in tensors_in(batch) if tensor.ndim)
+
+
+def _is_pack_with_offsets(batch: Any) -> bool:
+    tensors = tensors_in(batch)
+    longer = [each for each in tensors if each.ndim and len(each) > 1]
+    is_offsets = bool(longer) and all(each.ndim == 1 and each.dtype == torch.int32 for each in longer)
+    return is_offsets and any(map(is_pack, tensors))
 
 
 def _shapes(row: Any) -> tuple[Any, ...]:

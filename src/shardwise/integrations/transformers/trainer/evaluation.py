@@ -16,6 +16,7 @@ from shardwise.integrations.transformers.trainer.batches import (
     examples_in,
     for_engine,
     has_row_for_each,
+    plain,
     sealed,
 )
 from shardwise.integrations.transformers.trainer.lifecycle import Lifecycle
@@ -89,7 +90,7 @@ class Evaluation:
 
     def _predict(self, batch: Any, step: Callable[[Any, Any], Prediction], *, whole: bool) -> list[_Packet]:
         """The engine deals only the rows' indices, so that predictions keep the whole batch's padding."""
-        rows, batch = examples_in(batch), for_engine(batch, splits_first=False)
+        rows, batch = examples_in(batch), plain(batch)
         rows = 1 if whole or not (has_row_for_each(batch, rows) and hasattr(batch, "items")) else rows
 
         def on_slice(model: nn.Module, part: dict[str, Tensor]) -> list[_Packet | None]:
