@@ -191,10 +191,16 @@ def _stack(frame: FrameType | None) -> tuple[Any, ...] | None:
         kind = (_kinds.get(id(frame.f_code)) or _classify(frame))[0]
         if type(kind) is tuple:
             stack += kind, frame.f_lineno
-        is_torchs |= kind == _TORCH and frame.f_code.co_name == "forward"
+        is_torchs |= kind == _TORCH and _is_layers_work(frame)
         is_ours |= kind == _COLLECTIVE or (kind == _OURS and not stack and not is_torchs)
         frame = frame.f_back
     return stack if (stack or is_torchs) and not is_ours else None
+
+
+def _is_layers_work(frame: FrameType) -> bool:
+    """A forward of torch's, or the hook with which `spectral_norm` or `prune` computes a layer's weight."""
+    name, module = frame.f_code.co_name, frame.f_globals.get("__name__") or ""
+    return name == "forward" or (name == "__call__" and module.startswith("torch.nn.utils."))
 
 
 def _classify(frame: FrameType) -> tuple[Any, CodeType]:
