@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shardwise._torch_compat import functions_intercepted, storage_key, version
+from shardwise._torch_compat import functions_intercepted, storage_key, unobserved, version
 from shardwise.analysis.rows.follow import Follower, Retaken, survivors
 from shardwise.analysis.rows.functions import Functions
 from shardwise.analysis.rows.labels import in_order
@@ -86,7 +86,8 @@ class SplitSearch:
         if site not in self.splits:
             self.sites.add(site)
             self.splits[site] = None
-            if type(self._modules[name]) not in self._open_kinds:
+            module = self._modules[name]
+            if type(module) not in self._open_kinds and not _embeds_positions(module, tensors_in(args)):
                 self.splits[site] = self._inside(partial(self._find_rule, name, forward, (args, kwargs)))
         return self._inside(run) if self.splits[site] else run()
 
@@ -220,6 +221,14 @@ def _host_generators() -> tuple[Any, ...]:
     """Changes with each draw from Python's or numpy's generator."""
     state: Any = np.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2]
+
+
+def _embeds_positions(module: nn.Module, inputs: list[Tensor]) -> bool:
+    """Every row needs all of them, so slices that divided them would have to exchange them at once."""
+    if not (isinstance(module, nn.Embedding) and len(inputs) == 1 and type(inputs[0]) is Tensor):
+        return False
+    with unobserved():
+        return inputs[0].ndim == 1 and inputs[0].tolist() == list(range(len(inputs[0])))
 
 
 def _is_torch_layer(module: nn.Module) -> bool:
