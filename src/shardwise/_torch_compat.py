@@ -469,6 +469,11 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_in_func_transform() -> bool:
+    """Whether this code runs inside `torch.func.vmap`, `grad` or the like."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_open(group: "torch.distributed.ProcessGroup") -> bool:
     """False once the script has destroyed the default group, which takes all others with it."""
     return group in torch.distributed.distributed_c10d._world.pg_map

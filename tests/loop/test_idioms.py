@@ -405,6 +405,58 @@ def a_second_argument_with_a_gradient_inside_a_block(run):
     train_network(run, loss, lambda: Conditioned(Gated))
 
 
+@idiom
+def calls_through_torch_func(run):
+    """The first call is one of them too."""
+    model = run(Network())
+    optimizer, own = sgd(model), dict(model.named_parameters())
+
+    def loss_at(weights):
+        return class_loss(run, lambda x: torch.func.functional_call(model, weights, (x,)))
+
+    def adapted(*_):
+        gradients = torch.autograd.grad(loss_at(own), list(own.values()), create_graph=True)
+        return loss_at({name: x - 0.1 * g for (name, x), g in zip(own.items(), gradients, strict=True)})
+
+    for loss in (adapted, class_loss, adapted):
+        train(run, model, optimizer, loss, steps=1)
+    with torch.no_grad():
+        run.log(loss_at({name: x / 2 for name, x in own.items()}))
+    run.log(torch.func.vmap(torch.func.jacrev(model))(run.randn(2, 1, WIDTH)).square().sum())
+
+
+@idiom
+def generating_with_a_replaced_parameter(run):
+    """As after merging an adapter."""
+    model, tokens = run(tiny_llama()), 1 + run.randint(31, 4, 3)
+    train(run, model, sgd(model), lambda *_: model(tokens, labels=tokens).loss, steps=1)
+    trained = model.lm_head.weight
+    model.lm_head.weight = nn.Parameter(run.randn(*trained.shape))
+    with torch.no_grad():
+        run.log(model.generate(tokens, max_new_tokens=1), model(tokens, labels=tokens).loss)
+    model.lm_head.weight = trained
+
+
+class Positioned(nn.Module):
+    """As nanoGPT: the forward that returns the loss also looks up the positions."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(CLASSES, WIDTH), nn.Embedding(5, WIDTH)
+        self.blocks, self.head = nn.ModuleList([Residual(), Residual()]), nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, tokens, labels):
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.size(1), device=tokens.device))
+        for block in self.blocks:
+            x = block(x)
+        return functional.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
+
+
+@idiom
+def positions_that_are_looked_up_beside_the_loss(run):
+    train_network(run, lambda run, model: model(*run.randint(CLASSES, 2, 4, 5)), Positioned)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("lazily", [False, True])
 @pytest.mark.parametrize("layout", [DP, ZERO, FSDP, TP, KEPT, TWICE])
@@ -475,6 +527,21 @@ def checkpoints_around_and_inside(run):
 )
 def test_what_needs_replicas(ranks, script):
     ranks(2, check_script, script, DP)
+
+
+class SpectralHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(Residual(), Residual())
+        self.head = nn.utils.spectral_norm(nn.Linear(WIDTH, CLASSES))
+
+    def forward(self, x):
+        return self.head(self.blocks(x))
+
+
+@pytest.mark.parametrize("layout", [DP, FSDP])
+def test_a_hook_of_torchs_that_computes_a_weight(ranks, layout):
+    ranks(2, check_script, lambda run: train_network(run, class_loss, SpectralHead), layout)
 
 
 def under_autocast(run):

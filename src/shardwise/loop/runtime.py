@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from traceback import clear_frames
@@ -15,6 +15,7 @@ from shardwise._torch_compat import (
     count_global_hooks,
     count_hooks,
     function_arguments_replaced,
+    is_in_func_transform,
     own_modules,
     own_parameters,
 )
@@ -91,15 +92,19 @@ class Runtime:
         entry = self._entries.setdefault((path, method), self._new_entry(path, method))
         with self._calling(str(entry)):
             arguments = to_device(arguments_of(args, kwargs), self.world.device)
-            self._plan_if_due(entry, arguments)
-            with self._observer.around_call(self.model):
-                result = self._route(entry, arguments)
+            if why := self._why_unplannable():
+                result = self._run_as_it_is(entry, arguments, why)
+            else:
+                self._plan_if_due(entry, arguments)
+                with self._observer.around_call(self.model):
+                    result = self._route(entry, arguments)
         return result if self._options.precision == "fp32" else _widened(result)
 
     def call_method(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The first that the script calls is planned for. Any other runs as a part of the script."""
         entry = self._entries.setdefault(("", method), self._new_entry("", method))
-        if self._started is None and torch.is_grad_enabled() and entry not in self._passed_over:
+        is_due = self._started is None and torch.is_grad_enabled() and entry not in self._passed_over
+        if is_due and not self._why_unplannable():
             with self._calling(str(entry)):
                 self._plan_if_due(entry, to_device(arguments_of(args, kwargs), self.world.device))
         if entry is self._planned:
@@ -110,7 +115,9 @@ class Runtime:
         """For a method that only runs forwards, as `generate` does."""
         entry = Entry("", method)
         with self._calling(str(entry)), self._observer.around_call(self.model), torch.no_grad():
-            return self._run_whole(entry, to_device(arguments_of(args, kwargs), self.world.device))
+            arguments = to_device(arguments_of(args, kwargs), self.world.device)
+            why = self._why_unplannable()
+            return self._run_as_it_is(entry, arguments, why) if why else self._run_whole(entry, arguments)
 
     def close(self, device: torch.device | None = None) -> None:
         """Leaves the plain, trained model, and plain state in its optimizers. Shards join on `device`."""
@@ -270,6 +277,22 @@ class Runtime:
                 stack.enter_context(self._started.runner.model.workload.autocast())
             return entry.run(self.model, gathered(arguments))
 
+    def _why_unplannable(self) -> str | None:
+        """Why the model is, for this call, not the one that a plan describes."""
+        if is_in_func_transform() or not all(isinstance(x, nn.Parameter) for x in self.model.parameters()):
+            return "is called through torch.func"
+        if not torch.is_grad_enabled() and (name := self._changed_member()):
+            return f"is called after {name} was added, replaced or removed"
+        return None
+
+    def _run_as_it_is(self, entry: Entry, arguments: Arguments, why: str) -> Any:
+        """Every rank runs the model on the whole batch, with whatever tensors it holds now."""
+        if self.world.rank == 0 and self.world.size > 1:
+            warnings.warn(f"{entry} {why}, so every rank computes all of it.", ShardwiseWarning, stacklevel=5)
+        half = PrecisionPolicy(self._options.precision, ()).half_dtype
+        with torch.autocast(self.world.device.type, half) if half else nullcontext():
+            return entry.run(self.model, gathered(arguments))
+
     def _key(self, entry: Entry, arguments: Arguments, *, is_planned: bool) -> Hashable:
         """Calls with the same key differ only in what the watch over their paths can see."""
         modules = list(self.model.get_submodule(entry.path).modules())
@@ -287,14 +310,19 @@ class Runtime:
             return self._options.precision
         return "bf16" if torch.get_autocast_dtype(device) == torch.bfloat16 else "fp16"
 
-    def _check_members(self) -> None:
+    def _changed_member(self) -> str | None:
         for name, members, before in self._members:
             if len(members) != len(before) or any(members.get(key) is not x for key, x in before.items()):
-                key = next(key for key in {**members, **before} if members.get(key) is not before.get(key))
-                raise InputError(
-                    f"{f'{name}.{key}'.lstrip('.')} was added, replaced or removed after the first "
-                    "training call. Do that earlier, or parallelize a copy.deepcopy(model)."
-                )
+                keys = (key for key in {**members, **before} if members.get(key) is not before.get(key))
+                return f"{name}.{next(keys, '')}".strip(".")
+        return None
+
+    def _check_members(self) -> None:
+        if name := self._changed_member():
+            raise InputError(
+                f"{name} was added, replaced or removed after the first training call. Do that earlier, or "
+                "parallelize a copy.deepcopy(model)."
+            )
 
     def _warn_if_slow(self, entry: Entry, why: str, remedy: str) -> None:
         assert self._started is not None
