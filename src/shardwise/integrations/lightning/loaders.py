@@ -62,7 +62,7 @@ class GlobalBatches:
 
     def __iter__(self) -> Iterator[Any]:
         if (self._trainer.lightning_module._current_fx_name or "").startswith("on_"):
-            return chain(self._loader)  # The user's own hook, perhaps on one rank alone.
+            return chain(iter(self._loader))  # A hook, perhaps on one rank alone. `iter` draws a seed now.
         self._agree()
         return self._agreed(iter(self._turns or self._loader))
 
