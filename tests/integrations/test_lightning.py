@@ -12,7 +12,9 @@ import torchmetrics
 from lightning.pytorch.callbacks import (
     BaseFinetuning,
     BasePredictionWriter,
+    BatchSizeFinder,
     EarlyStopping,
+    LearningRateFinder,
     LearningRateMonitor,
     ModelCheckpoint,
     StochasticWeightAveraging,
@@ -249,6 +251,49 @@ def with_checkpoints(run, module, folder):
 @pytest.mark.parametrize("layout", [KEPT, DP, FSDP, TP])
 def test_model_checkpoint_and_early_stopping(ranks, tmp_path, layout):
     check_script(ranks, with_checkpoints, OwnLayers, layout, tmp_path)
+
+
+class GivenNetwork(Regressor):
+    def __init__(self, network):
+        super().__init__()
+        self.network = self.hparams.network = network
+
+
+def test_a_network_among_the_hyperparameters_is_saved_whole(ranks, tmp_path):
+    def script(run, module):
+        saving = ModelCheckpoint(tmp_path / str(run.processes))
+        trainer = run.fit(module, max_epochs=1, callbacks=saving, enable_checkpointing=True)
+        network = torch.load(saving.best_model_path, weights_only=False)["hyper_parameters"]["network"]
+        assert {type(each) for each in network.parameters()} == {nn.Parameter}
+        run.log("saved", network(torch.ones(1, WIDTH)))
+        return trainer
+
+    check_script(ranks, script, lambda: GivenNetwork(Network()), FSDP)
+
+
+def test_training_after_the_learning_rate_finder(ranks, tmp_path):
+    def script(run, module):
+        finder = LearningRateFinder(num_training_steps=2, update_attr=False)
+        return run.fit(module, max_epochs=1, callbacks=finder, default_root_dir=tmp_path)
+
+    check_script(ranks, script, Regressor, FSDP)
+
+
+def test_the_batch_size_finder_is_refused(ranks):
+    with pytest.raises(InputError, match="only in one process"):
+        ranks(2, outcome, fit, Classifier, Run(DP, 2), {"callbacks": BatchSizeFinder()})
+
+
+def test_validation_by_time_goes_by_one_clock(ranks):
+    class Clock(lightning.Callback):
+        def on_train_batch_end(self, trainer, _module, _outputs, _batch, index):
+            if index == trainer.global_rank:
+                trainer._last_val_time -= 7200
+
+    def script(run, module):
+        return run.fit(module, max_epochs=1, callbacks=Clock(), val_check_interval={"hours": 1})
+
+    check_script(ranks, script, Regressor, DP)
 
 
 def first_part(run, module, target):

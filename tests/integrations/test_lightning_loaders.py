@@ -10,7 +10,15 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 import shardwise
 from shardwise.errors import InputError, ShardwiseWarning
-from tests.integrations.lightning_modules import GLOBAL_ROWS, Run, assert_alike, check_script, outcome
+from tests.integrations.lightning_modules import (
+    GLOBAL_ROWS,
+    Classifier,
+    Run,
+    assert_alike,
+    check_script,
+    examples,
+    outcome,
+)
 from tests.loop.beside_plain import DP
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
@@ -131,6 +139,14 @@ def test_a_data_set_that_is_sharded_by_rank_is_refused(ranks):
 
     with pytest.raises(InputError, match="different batches"):
         ranks(2, outcome, script, Reader, Run(DP, 2))
+
+
+def test_a_test_set_that_is_sharded_by_rank_is_refused(ranks):
+    def script(run, module):
+        run.trainer().test(module, run.loader(examples(8, seed=int(shardwise.is_main()))))
+
+    with pytest.raises(InputError, match="different batches to test_step"):
+        ranks(2, outcome, script, Classifier, Run(DP, 2))
 
 
 def test_ready_batches_are_global_ones_with_a_warning(ranks):

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.strategies.launchers.subprocess_script import _SubprocessScriptLauncher
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.rank_zero import rank_zero_info, rank_zero_only
 from torch import Tensor
 
-from shardwise.data.tree import map_tensors
 from shardwise.distributed.env import read_rank_env
 from shardwise.distributed.world import World
 from shardwise.errors import InputError
@@ -24,11 +24,13 @@ from shardwise.integrations.lightning.loaders import global_batches
 from shardwise.integrations.lightning.metrics import metrics_unsynced
 from shardwise.integrations.lightning.networks import Networks
 from shardwise.integrations.lightning.ranks import LaunchedEnvironment, join
-from shardwise.loop.agreement import keep_rng_alike, start_alike, take_rng_state
+from shardwise.loop.agreement import agreed_seed, keep_rng_alike, start_alike, take_rng_state
 from shardwise.loop.first_call import can_move
 from shardwise.loop.module import checked
 from shardwise.loop.sharded import Sharded
 from shardwise.loop.start import Options, load_weights
+from shardwise.model.outline import put_together, taken_apart
+from shardwise.model.patching import override
 from shardwise.spec.plan import Plan
 from shardwise.spec.precision import Precision
 from shardwise.whole_batch.rows import gathered
@@ -101,6 +103,12 @@ class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
             self._launcher = _SubprocessScriptLauncher(self.cluster_environment, count, self.num_nodes)
 
     def setup_environment(self) -> None:
+        callbacks = self.lightning_module.trainer.callbacks
+        if self.world_size > 1 and any(isinstance(each, BatchSizeFinder) for each in callbacks):
+            raise InputError(
+                "Lightning's batch size finder works only in one process. Choose the batch size that the "
+                "training needs: the plan makes it fit, with microbatches if need be."
+            )
         super().setup_environment()
         self._world = join(self.cluster_environment, self.root_device, self.num_nodes, self._options.timeout)
         self._has_failed = False
@@ -127,6 +135,10 @@ class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
                 self._options = replace(self._options, init_from=None)
         self._stage = Stage(is_fitting=trainer.state.fn == TrainerFn.FITTING)
         super().setup(trainer)
+        if self.world_size > 1 and getattr(trainer, "_val_check_time_interval", None) is not None:
+            loop = trainer.fit_loop.epoch_loop  # Each rank would go by its own clock.
+            is_due = loop._should_check_val_fx
+            override(self._undo, loop, "_should_check_val_fx", lambda *args: self.broadcast(is_due(*args)))
         if self._stage.is_fitting and trainer.num_sanity_val_steps and self._waits_for_plan():
             rank_zero_info("The sanity check is skipped: the model gets its devices in the first step.")
             self._undo.callback(setattr, trainer, "num_sanity_val_steps", trainer.num_sanity_val_steps)
@@ -176,7 +188,8 @@ class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         """The file is the one that one device would write."""
-        plain = map_tensors(lambda x: x.whole().cpu() if isinstance(x, Sharded) else gathered(x), checkpoint)
+        skeleton, tensors = taken_apart(checkpoint)  # The hyperparameters may hold a network.
+        plain = put_together(skeleton, list(map(_plain, tensors)))
         save = super().save_checkpoint
         if self._world is None:
             save(plain, filepath, storage_options)
@@ -221,7 +234,10 @@ class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
         assert self._world is not None
         module: LightningModule = self.lightning_module
         with self._world.watching(name, self._options.timeout):
-            keep_rng_alike(self._world, name)
+            if name == "training_step" or self.world_size == 1:
+                keep_rng_alike(self._world, name)
+            else:  # Calls that are not split compare nothing, and a rank would report its own shard.
+                agreed_seed(self._world, name, None, args)
         if self._networks is None and not module.trainer.sanity_checking:
             is_synced = self._options.sync_batch_norm or self._layer_sync is not None
             options = replace(self._options, sync_batch_norm=is_synced)
@@ -237,6 +253,12 @@ class ShardwiseStrategy(ParallelStrategy):  # type: ignore[misc]
             return value
         with self._world.watching(label, self._options.timeout):
             return self._world.all_reduce_object(label, value, combine)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    whole: Tensor = tensor.whole().cpu() if isinstance(tensor, Sharded) else gathered(tensor)
+    is_parameter = isinstance(tensor, Sharded) and isinstance(tensor, torch.nn.Parameter)
+    return torch.nn.Parameter(whole, tensor.requires_grad) if is_parameter else whole
 
 
 def _is_empty(module: torch.nn.Module) -> bool:
