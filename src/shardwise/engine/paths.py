@@ -111,7 +111,7 @@ class Paths:
             what = "written to the batch" if wrote_batch else "moved on the state that it carries"
             raise LayoutError(
                 f"This batch takes a path that needs it to run again, but the forward has already {what}. It "
-                "made no update. Resume from a checkpoint, and build the Trainer with the loss on that path."
+                "made no update. Resume from a checkpoint, and start with the model on that path."
             )
         self._rollback.restore()
         return True

@@ -45,5 +45,5 @@ def late_refusal(context: ParallelContext, site: Site | None, why: str) -> Layou
     replicas = f"dp={layout.devices}" if layout.devices > 1 else "single"
     return LayoutError(
         f"This step {change}, and {layout} cannot follow it: {why}. It made no update. Use "
-        f"layout='{replicas},microbatches=1,recompute=0', or build the Trainer with the loss on that path."
+        f"layout='{replicas},microbatches=1,recompute=0', or start with the model and the loss on that path."
     )
