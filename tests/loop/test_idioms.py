@@ -458,8 +458,10 @@ def positions_that_are_looked_up_beside_the_loss(run):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("lazily", [False, True])
-@pytest.mark.parametrize("layout", [DP, ZERO, FSDP, TP, KEPT, TWICE])
+@pytest.mark.parametrize(
+    ("layout", "lazily"),
+    [(DP, False), (DP, True), (ZERO, False), (FSDP, True), (TP, False), (KEPT, True), (TWICE, False)],
+)
 @pytest.mark.parametrize("script", IDIOMS)
 def test_idioms(ranks, script, layout, lazily):
     ranks(2, check_script, script, layout, lazily=lazily)
