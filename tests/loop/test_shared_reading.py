@@ -78,7 +78,7 @@ def test_each_row_is_read_once_and_the_batches_are_one_devices(ranks, layout, co
 
 def with_shares(shares):
     """Measured shares vary with the machine's load."""
-    return lambda _job, plan, _world: replace(
+    return lambda _job, plan, _world, **_: replace(
         plan, shares=shares or (1 / len(plan.shares),) * len(plan.shares)
     )
 
