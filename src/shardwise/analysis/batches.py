@@ -78,7 +78,9 @@ def analyse_batches(probe: Probe, rows_to_check: int) -> BatchAnalysis:
         return _unfollowed(
             follower, f"{found.mixing.why}, and the device has no room to find what can be split"
         )
-    return BatchAnalysis(split, _evaluation(follower), min_rows=check.min_rows)
+    # Labels alone clear eval mode, so they must not overrule, or stand in for, a check by numbers.
+    may_clear = first.mixing and not workload.batch_format.collation
+    return BatchAnalysis(split, _evaluation(follower) if may_clear else None, min_rows=check.min_rows)
 
 
 def _for_whole_batches(followers: list[Follower]) -> BatchAnalysis:
