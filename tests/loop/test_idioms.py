@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parameters_to_vector, vector_to_parameters
 from torch.utils.checkpoint import checkpoint
 
+from shardwise.errors import LayoutError
 from tests.awkward import CLASSES, WIDTH
 from tests.beside_plain import Network, Residual
 from tests.loop.beside_plain import DP, FSDP, KEPT, TP, TWICE, ZERO, check_script
@@ -385,7 +386,6 @@ def hidden_states_of_a_language_model(run):
     train_network(run, loss, tiny_llama)
 
 
-@idiom
 def a_second_argument_with_a_gradient_inside_a_block(run):
     class Gated(Residual):
         def forward(self, x, gate):
@@ -465,6 +465,18 @@ def positions_that_are_looked_up_beside_the_loss(run):
 @pytest.mark.parametrize("script", IDIOMS)
 def test_idioms(ranks, script, layout, lazily):
     ranks(2, check_script, script, layout, lazily=lazily)
+
+
+@pytest.mark.sweep(every=4)
+@pytest.mark.parametrize("layout", [KEPT, DP, FSDP, TWICE])
+def test_an_argument_that_starts_to_need_a_gradient(ranks, layout):
+    ranks(2, check_script, a_second_argument_with_a_gradient_inside_a_block, layout)
+
+
+def test_tp_refuses_one_whose_gradient_each_rank_would_have_a_part_of(ranks):
+    with pytest.raises(LayoutError, match="may now need all of its features"):
+        ranks(2, check_script, a_second_argument_with_a_gradient_inside_a_block, TP)
+    ranks.discard(2)
 
 
 def features_from_a_hook(run):
